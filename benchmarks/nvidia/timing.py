@@ -1,0 +1,78 @@
+"""Timing on the GPU, and the ceiling that a translated kernel is held to."""
+
+import functools
+import statistics
+import struct
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.sim.nvidia import CudaLaunch, this_gpu
+
+Key = TypeVar("Key")
+Work = Callable[[], object]
+
+_ROUND_SECONDS = 2e-3
+
+
+def time_all(contenders: Mapping[Key, Work], rounds: int = 5) -> dict[Key, float]:
+    """The median seconds a call. They take turns, each as a graph, which leaves out the host."""
+    graphs = {}
+    for key, work in contenders.items():
+        work()
+        repeats = max(1, min(100, round(_ROUND_SECONDS / _seconds(work))))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(_capture_stream()):
+            graph.capture_begin()
+            for _ in range(repeats):
+                work()
+            graph.capture_end()
+        graph.replay()
+        graphs[key] = graph, repeats
+    samples = [
+        {key: _seconds(graph.replay) / repeats for key, (graph, repeats) in graphs.items()}
+        for _ in range(rounds)
+    ]
+    return {key: statistics.median(sample[key] for sample in samples) for key in contenders}
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):  # cuBLAS cannot set itself up during a capture
+        torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")
+    torch.cuda.synchronize()
+    return stream
+
+
+def _seconds(work: Work) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+@functools.cache
+def ceiling(dtype: torch.dtype) -> float:
+    """FLOP/s of the best of several loops that only multiply."""
+    text = Path(__file__).with_name("ceiling.metal").read_text()
+    groups, threads, rounds = 16 * this_gpu().cores, 128, 2048
+    values = torch.randn(1024, device="cuda").to(dtype)
+    out = torch.empty(groups * threads, device="cuda")
+    loops = {
+        side: CudaLaunch(
+            f"#define ELEMENT {METAL_TYPES[dtype]}\n#define SIDE {side}\n{text}",
+            "ceiling",
+            [values, out, struct.pack("I", rounds)],
+            [groups],
+            [threads],
+        )
+        for side in (2, 3, 4, 6)
+    }
+    products = groups * threads // 32 * rounds
+    return max(2 * 8**3 * side**2 * products / time for side, time in time_all(loops).items())

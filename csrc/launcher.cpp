@@ -1,0 +1,135 @@
+#include "launcher.h"
+
+#include <dlfcn.h>
+
+#include <exception>
+#include <stdexcept>
+
+#include "fork_safe_mutex.h"
+#include "torch_abi.h"
+
+// After torch_abi.h, which sets the ABI version.
+#include <torch/csrc/inductor/aoti_torch/c/shim_mps.h>
+
+namespace mps_ops {
+namespace {
+
+using Kernel = AOTIMetalKernelFunctionHandle;
+
+// Looked up, not linked: a torch without MPS lacks these, and must still import us.
+struct Metal {
+  AbiLibrary library;
+
+  template <typename Function>
+  Function* find(const char* symbol, bool required = true) const {
+    void* address = library.find(symbol);
+    if (address == nullptr && required) {
+      throw std::runtime_error(std::string("mps_ops: this torch has no ") + symbol +
+                               "; off a Mac, call mps_ops.sim.enable() first");
+    }
+    return reinterpret_cast<Function*>(address);
+  }
+
+#define LOOK_UP(name)                     \
+  decltype(&aoti_torch_mps_##name) name = \
+      find<decltype(aoti_torch_mps_##name)>("aoti_torch_mps_" #name)
+
+  LOOK_UP(create_shader_library);
+  LOOK_UP(get_kernel_function);
+  LOOK_UP(run_command_block);
+  LOOK_UP(start_encoding);
+  LOOK_UP(set_arg_tensor);
+  LOOK_UP(dispatch_array_with_group_size);
+
+#undef LOOK_UP
+
+  // The C function exists from torch 2.14. Before it, MetalKernelFunction::setArg takes the handle.
+  using SetBytes = AOTITorchError(Kernel, unsigned, const void*, uint64_t);
+  using SetBytesMethod = void(Kernel, unsigned, const void*, uint64_t);
+  SetBytes* set_arg_bytes = find<SetBytes>("torch_mps_set_arg_bytes", false);
+  SetBytesMethod* set_arg_method = find<SetBytesMethod>(
+      "_ZN2at6native3mps19MetalKernelFunction6setArgEjPKvy", set_arg_bytes == nullptr);
+};
+
+void* substitute_library = nullptr;
+
+const Metal& metal() {
+  // If this throws, the next call tries again.
+  static const Metal functions{substitute_library != nullptr ? AbiLibrary(substitute_library)
+                                                             : AbiLibrary::torch()};
+  return functions;
+}
+
+struct Encoding {
+  const Launch& launch;
+  const std::vector<AtenTensorHandle>& slots;
+  std::exception_ptr error;
+};
+
+// Runs on torch's serial queue, so it must not allocate a tensor or call an operator.
+void encode(Kernel kernel, const Launch& launch, const std::vector<AtenTensorHandle>& slots) {
+  const Metal& api = metal();
+  api.library.check(api.start_encoding(kernel), "starting an encoder");
+
+  unsigned index = 0;
+  for (const Slot slot : launch.buffers) {
+    api.library.check(api.set_arg_tensor(kernel, index, slots.at(slot)), "binding a tensor");
+    ++index;
+  }
+
+  const std::string& bytes = launch.parameters;
+  if (api.set_arg_bytes != nullptr) {
+    api.library.check(api.set_arg_bytes(kernel, index, bytes.data(), bytes.size()),
+                      "binding parameters");
+  } else {
+    api.set_arg_method(kernel, index, bytes.data(), bytes.size());
+  }
+
+  api.library.check(
+      api.dispatch_array_with_group_size(kernel, launch.threads.data(), launch.threads.size(),
+                                         launch.group_size.data(), launch.group_size.size()),
+      "dispatch");
+}
+
+// Carries an exception around torch, which would reduce it to a code.
+void encode_callback(Kernel kernel, void* context) {
+  Encoding& encoding = *static_cast<Encoding*>(context);
+  try {
+    encode(kernel, encoding.launch, encoding.slots);
+  } catch (...) {
+    encoding.error = std::current_exception();
+  }
+}
+
+}  // namespace
+
+void use_metal_library(const std::string& path) {
+  substitute_library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (substitute_library == nullptr) {
+    throw std::runtime_error(dlerror());
+  }
+}
+
+uintptr_t compile_kernel(const std::string& source, const std::string& name) {
+  const Metal& api = metal();
+  AOTIMetalShaderLibraryHandle shader_library = nullptr;
+  Kernel kernel = nullptr;
+  api.library.check(api.create_shader_library(source.c_str(), &shader_library), "compilation");
+  api.library.check(api.get_kernel_function(shader_library, name.c_str(), &kernel), "compilation");
+  return reinterpret_cast<uintptr_t>(kernel);
+}
+
+void launch(const Launch& launch, const std::vector<AtenTensorHandle>& slots) {
+  const Metal& api = metal();
+  Encoding encoding{launch, slots, nullptr};
+
+  // torch.ops releases the GIL, and a kernel handle stores its encoder.
+  const std::lock_guard lock(fork_safe_mutex<Metal>());
+  const auto kernel = reinterpret_cast<Kernel>(launch.kernel);
+  api.library.check(api.run_command_block(kernel, encode_callback, &encoding), "launch");
+  if (encoding.error) {
+    std::rethrow_exception(encoding.error);
+  }
+}
+
+}  // namespace mps_ops

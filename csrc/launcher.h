@@ -1,0 +1,21 @@
+// The only code that knows aoti_torch_mps_*, torch's C interface to its own Metal command encoder.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan.h"
+
+struct AtenTensorOpaque;
+
+namespace mps_ops {
+
+// Looks the interface up in this library instead of in torch. Call it before the first compilation.
+void use_metal_library(const std::string& path);
+
+// The kernel lives until the process ends.
+uintptr_t compile_kernel(const std::string& source, const std::string& name);
+
+void launch(const Launch& launch, const std::vector<AtenTensorOpaque*>& slots);
+
+}  // namespace mps_ops

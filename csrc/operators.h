@@ -1,0 +1,28 @@
+// One boxed MPS kernel for every operator: read the call into a key, find its plan, replay it.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "plan.h"
+
+namespace mps_ops {
+
+// Defined here, since torch.library removes its schemas at exit, under threads that still use them.
+void define_operator(const std::string& schema);
+
+// `signature` is as in call.h.
+void implement_operator(const std::string& name, std::vector<std::string> signature,
+                        Planner planner);
+
+// Joins the key of every later call. Process-wide, as a thread-local would not reach backward.
+void set_variant(int64_t variant);
+
+// The observer gets a plan's note before the plan runs, and may throw to refuse it.
+// It sees every plan that leaves a call to stock, and the others only while observe_launches is on.
+using Observer = std::function<void(const std::string& note)>;
+void set_observer(Observer observer);
+void observe_launches(bool on);
+
+}  // namespace mps_ops

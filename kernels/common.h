@@ -1,0 +1,12 @@
+// Every kernel starts here. Names in capitals that no header defines are macros, which
+// mps_ops/codegen puts in front of the source: each .metal file lists the ones it needs.
+#pragma once
+
+#include <metal_stdlib>
+
+using namespace metal;
+
+// An array stays in registers only while every index into it is a constant.
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+#define CONSTANT static constant constexpr

@@ -1,0 +1,62 @@
+// out(m, n) = a(m, k) * b(k, n), once for each position in a batch. Python packs these structs by
+// reading this text. Offsets are 32-bit: the planner refuses tensors that span 2^31 elements.
+#pragma once
+
+#include "common.h"
+
+CONSTANT int BATCH_AXES = 6;
+
+// Strides in elements. A stride of 0 broadcasts.
+struct MatrixStrides {
+  uint row;
+  uint column;
+  uint batch[BATCH_AXES];
+};
+
+struct GemmParams {
+  uint m;
+  uint n;
+  uint k;
+  uint swizzle_log;
+  uint batch_sizes[BATCH_AXES];  // innermost first, padded with ones
+  MatrixStrides a;
+  MatrixStrides b;
+  MatrixStrides out;  // its columns are adjacent; the pre-activation is laid out like it
+  MatrixStrides bias;
+  MatrixStrides residual;
+};
+
+// A threadgroup's tile, as (column, row). Neighbouring threadgroups go down 2^swizzle_log rows
+// before they go across, and so find b in the cache. The last band of rows may hang over the edge.
+METAL_FUNC uint2 tile_of(uint3 group, constant GemmParams& params) {
+  const uint within_band = group.x & ((1u << params.swizzle_log) - 1);
+  return uint2(group.x >> params.swizzle_log, (group.y << params.swizzle_log) + within_band);
+}
+
+// Which matrix of the batch a threadgroup works on.
+struct BatchPosition {
+  uint coordinates[BATCH_AXES];
+
+  METAL_FUNC BatchPosition(constant GemmParams& params, uint index) thread {
+    UNROLL
+    for (int axis = 0; axis < BATCH_AXES; ++axis) {
+      coordinates[axis] = index;
+      // Division is slow, and the last axis in use needs none.
+      if (index < params.batch_sizes[axis]) {
+        index = 0;
+      } else {
+        index /= params.batch_sizes[axis];
+        coordinates[axis] -= index * params.batch_sizes[axis];
+      }
+    }
+  }
+
+  METAL_FUNC uint offset(constant MatrixStrides& strides) const thread {
+    uint total = 0;
+    UNROLL
+    for (int axis = 0; axis < BATCH_AXES; ++axis) {
+      total += coordinates[axis] * strides.batch[axis];
+    }
+    return total;
+  }
+};

@@ -1,0 +1,125 @@
+// The multiply core for M1 and later: one simdgroup's share of a tile, as 8 x 8 float fragments.
+// It knows nothing of where operands come from; that is its loaders' job.
+#pragma once
+
+#include "common.h"
+
+template <typename T, int ROWS, int COLUMNS, int DEPTH>
+struct SimdgroupCore {
+  CONSTANT int DOWN = ROWS / 8;
+  CONSTANT int ACROSS = COLUMNS / 8;
+
+  simdgroup_matrix<float, 8, 8> sums[DOWN][ACROSS];
+  uint2 corner;  // (column, row) of this share within the threadgroup's tile
+
+  METAL_FUNC explicit SimdgroupCore(uint2 corner_in_tile) thread {
+    corner = corner_in_tile;
+    UNROLL
+    for (int i = 0; i < DOWN; ++i) {
+      UNROLL
+      for (int j = 0; j < ACROSS; ++j) {
+        sums[i][j] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+      }
+    }
+  }
+
+  // With OVERLAP the next tile's loads run during this tile's arithmetic, at a cost in registers.
+  template <bool OVERLAP, typename LoaderA, typename LoaderB>
+  METAL_FUNC void multiply(thread LoaderA& a, thread LoaderB& b, uint k) thread {
+    if (OVERLAP) {
+      fetch(a, b, k);
+    }
+    for (int depth_left = int(k); depth_left > 0; depth_left -= DEPTH) {
+      if (!OVERLAP) {
+        fetch(a, b, depth_left);
+      }
+      threadgroup_barrier(mem_flags::mem_threadgroup);  // all have read the last tile
+      a.write_stage();
+      b.write_stage();
+      threadgroup_barrier(mem_flags::mem_threadgroup);  // all have written this one
+      if (OVERLAP && depth_left > DEPTH) {
+        fetch(a, b, depth_left - DEPTH);
+      }
+      multiply_stage(a, b);
+    }
+  }
+
+  // `origin` is the tile's (column, row) in the output, and `size` the output's (n, m).
+  template <typename Output>
+  METAL_FUNC void finish(thread const Output& output, uint2 origin, uint2 size, uint lane) thread {
+    const uint2 start = origin + corner;
+    // A lane owns two neighbours in each fragment. The specification leaves this layout open, but
+    // PyTorch and MLX rest on it too, and the first-use check would notice another.
+    const uint2 owned = uint2((lane & 8) / 2 + (lane & 1) * 2, (lane & 16) / 4 + (lane & 6) / 2);
+    if (start.x + COLUMNS <= size.x && start.y + ROWS <= size.y) {
+      write<false>(output, start + owned, size);
+    } else {
+      write<true>(output, start + owned, size);
+    }
+  }
+
+ private:
+  template <typename LoaderA, typename LoaderB>
+  static METAL_FUNC void fetch(thread LoaderA& a, thread LoaderB& b, uint depth_left) {
+    if (depth_left >= DEPTH) {
+      a.template fetch<false>(depth_left);
+      b.template fetch<false>(depth_left);
+    } else {
+      a.template fetch<true>(depth_left);
+      b.template fetch<true>(depth_left);
+    }
+  }
+
+  template <typename LoaderA, typename LoaderB>
+  METAL_FUNC void multiply_stage(thread const LoaderA& a, thread const LoaderB& b) thread {
+    UNROLL
+    for (int k = 0; k < DEPTH; k += 8) {
+      simdgroup_matrix<T, 8, 8> left[DOWN];
+      simdgroup_matrix<T, 8, 8> right[ACROSS];
+      UNROLL
+      for (int i = 0; i < DOWN; ++i) {
+        LoaderA::template load_block<true>(left[i], a.staged_from(corner.y), 8 * i, k);
+      }
+      UNROLL
+      for (int j = 0; j < ACROSS; ++j) {
+        LoaderB::template load_block<false>(right[j], b.staged_from(corner.x), 8 * j, k);
+      }
+      UNROLL
+      for (int i = 0; i < DOWN; ++i) {
+        UNROLL
+        for (int j = 0; j < ACROSS; ++j) {
+          simdgroup_multiply_accumulate(sums[i][j], left[i], right[j], sums[i][j]);
+        }
+      }
+    }
+  }
+
+  template <bool ON_EDGE, typename Output>
+  METAL_FUNC void write(thread const Output& output, uint2 first, uint2 size) thread {
+    float2 values[DOWN][ACROSS];
+    UNROLL
+    for (int i = 0; i < DOWN; ++i) {
+      UNROLL
+      for (int j = 0; j < ACROSS; ++j) {
+        UNROLL
+        for (int e = 0; e < 2; ++e) {
+          const uint2 at = first + uint2(8 * j + e, 8 * i);
+          const uint2 safe = ON_EDGE ? min(at, size - uint2(1)) : at;
+          values[i][j][e] = output.add_operands(sums[i][j].thread_elements()[e], safe.y, safe.x);
+        }
+      }
+    }
+    UNROLL
+    for (int i = 0; i < DOWN; ++i) {
+      UNROLL
+      for (int j = 0; j < ACROSS; ++j) {
+        const uint2 at = first + uint2(8 * j, 8 * i);
+        if (!ON_EDGE || (at.y < size.y && at.x + 1 < size.x)) {
+          output.store_pair(values[i][j], at.y, at.x);
+        } else if (at.y < size.y && at.x < size.x) {
+          output.store(values[i][j].x, at.y, at.x);
+        }
+      }
+    }
+  }
+};

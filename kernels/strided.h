@@ -1,0 +1,26 @@
+// Addressing for tensors of any strides.
+#pragma once
+
+#include "common.h"
+
+CONSTANT int MAX_AXES = 8;
+
+// Some axes of one tensor, innermost first.
+struct Axes {
+  uint count;
+  uint sizes[MAX_AXES];
+  uint strides[MAX_AXES];
+};
+
+// The offset of the index-th element. A dense tensor has one axis, and so pays for no division.
+METAL_FUNC uint offset_of(uint index, constant Axes& axes) {
+  uint offset = 0;
+  uint axis = 0;
+  for (; axis + 1 < axes.count; ++axis) {
+    const uint outer = index / axes.sizes[axis];
+    // Not %: a division followed by a modulo has been miscompiled.
+    offset += (index - outer * axes.sizes[axis]) * axes.strides[axis];
+    index = outer;
+  }
+  return offset + index * axes.strides[axis];
+}

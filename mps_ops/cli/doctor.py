@@ -1,0 +1,84 @@
+"""Show the versions and the chip, and check every family of kernels against the CPU."""
+
+import argparse
+import json
+import platform
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import mps_ops
+from mps_ops.cli.machine import CannotRun, open_device
+from mps_ops.ops.catalogue import FAMILIES
+from mps_ops.runtime import kernels, settings
+from mps_ops.runtime.device import Device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a report to attach to a bug")
+
+
+def run(options: argparse.Namespace) -> int:
+    versions = {
+        "mps_ops": mps_ops.__version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+    }
+    report: dict[str, Any] = {"versions": versions, "device": None, "families": [], "problem": None}
+    if not options.json:
+        _print_rows(versions)
+    try:
+        device = open_device()
+    except CannotRun as error:
+        if not options.json:
+            raise
+        report["problem"] = str(error)
+    else:
+        if not options.json:
+            _print_rows({"GPU": device.describe(), "cache": str(settings.cache_folder())})
+        report.update(device=asdict(device), families=_check_families(device))
+
+    faults = [check["fault"] for family in report["families"] for check in family["checks"]]
+    report["ok"] = report["problem"] is None and not any(faults)
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print_families(report["families"])
+        advice = "Please report this, with the output of `mps-ops doctor --json`."
+        print(
+            f"\n{faults.count(None)} of {len(faults)} checks passed.",
+            "" if report["ok"] else advice,
+        )
+    return 0 if report["ok"] else 1
+
+
+def _check_families(device: Device) -> list[dict[str, Any]]:
+    results: dict[str, dict[str, Any]] = {
+        family.name: {"name": family.name, "unavailable": family.obstacle(device), "checks": []}
+        for family in FAMILIES
+    }
+    available = [family for family in FAMILIES if not family.obstacle(device)]
+    samples = [(family.name, kernel) for family in available for kernel in family.samples()]
+    for name, kernel in tqdm(samples, desc="checking", unit="kernel", leave=False):
+        results[name]["checks"].append({"kernel": kernel.name, "fault": kernels.run_trial(kernel)})
+    return list(results.values())
+
+
+def _print_rows(rows: dict[str, str]) -> None:
+    for name, value in rows.items():
+        print(f"{name:<21}{value}", flush=True)
+
+
+def _print_families(families: list[dict[str, Any]]) -> None:
+    print()
+    for family in families:
+        failures = [check for check in family["checks"] if check["fault"]]
+        status = "FAILED" if failures else "ok"
+        if family["unavailable"]:
+            status = f"not available: {family['unavailable']}"
+        _print_rows({family["name"]: status})
+        for check in failures:
+            print(f"  {check['kernel']}: {check['fault']}")

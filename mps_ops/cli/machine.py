@@ -1,0 +1,33 @@
+"""Gets an mps device for a command, or says in one sentence why there is none."""
+
+import platform
+import sys
+
+import torch
+
+from mps_ops import sim
+from mps_ops.runtime.device import Device, current_device
+
+
+class CannotRun(Exception):
+    pass
+
+
+def open_device() -> Device:
+    if sys.platform == "darwin" and platform.machine() != "arm64":
+        raise CannotRun(
+            "mps_ops needs an Apple silicon Mac and an arm64 Python, but this one is for Intel."
+        )
+    if current_device() is None:
+        try:
+            sim.enable()
+        except RuntimeError as error:
+            raise CannotRun(str(error)) from None
+    device = current_device()
+    if device is not None and (shortcoming := device.shortcoming()):
+        raise CannotRun(shortcoming)
+    if device is None or not torch.backends.mps.is_available():
+        raise CannotRun(
+            "torch finds no Metal GPU here; a virtual machine or a sandbox may hide it."
+        )
+    return device

@@ -1,0 +1,48 @@
+"""Builds one self-contained shader from a file in kernels/ and the macros that specialise it."""
+
+import functools
+import re
+from pathlib import Path
+
+import torch
+
+METAL_TYPES = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat"}
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_CHECKOUT = _PACKAGE.parent
+KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _CHECKOUT / "kernels"
+
+_OUR_INCLUDE = re.compile(r'#include "(.+)"')
+_SYSTEM_INCLUDE = re.compile(r"^#include <.+>$", re.MULTILINE)
+_WORD = re.compile(r"\w+", re.ASCII)
+
+
+def assemble(file: str, **macros: str | int) -> str:
+    body = with_includes(file)
+    # System headers go first, where our macros cannot reach into them.
+    lines = _SYSTEM_INCLUDE.findall(body)
+    for name, value in macros.items():
+        text = value if isinstance(value, str) else str(int(value))
+        if not _WORD.fullmatch(text):
+            raise ValueError(f"macro {name} must be a name or a number, not {value!r}")
+        lines.append(f"#define {name} {text}")
+    return "\n".join([*lines, _SYSTEM_INCLUDE.sub("", body), ""])
+
+
+@functools.cache
+def with_includes(file: str) -> str:
+    """The file with our headers pasted in. #line keeps errors pointing into kernels/."""
+    return "\n".join(_paste(file, set()))
+
+
+def _paste(file: str, seen: set[str]) -> list[str]:
+    if file in seen:
+        return []
+    seen.add(file)
+    lines = [f'#line 1 "kernels/{file}"']
+    for number, line in enumerate((KERNELS / file).read_text("ascii").splitlines(), start=1):
+        if included := _OUR_INCLUDE.fullmatch(line):
+            lines += [*_paste(included[1], seen), f'#line {number + 1} "kernels/{file}"']
+        else:
+            lines.append("" if line == "#pragma once" else line)
+    return lines

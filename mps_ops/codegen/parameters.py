@@ -1,0 +1,42 @@
+"""Packs a kernel's parameters by reading its own struct, so that the two sides cannot drift."""
+
+import ctypes
+import functools
+import re
+from typing import Any
+
+from mps_ops.codegen.assembly import with_includes
+
+_FIELD = re.compile(r"(\w+) (\w+)(?:\[(\w+)\])?;")
+
+
+def pack(file: str, struct: str, **fields: Any) -> bytes:
+    """A nested struct or an array is a tuple. A field that is left out is zero."""
+    layout = _layout(file, struct)
+    if unknown := [name for name in fields if not hasattr(layout, name)]:
+        raise TypeError(f"{struct} has no field {unknown[0]}")
+    return bytes(layout(**fields))
+
+
+@functools.cache
+def constant(file: str, name: str) -> int:
+    return int(_find(rf"CONSTANT int {name} = (\d+);", file))
+
+
+@functools.cache
+def _layout(file: str, struct: str) -> Any:
+    if struct == "uint":
+        return ctypes.c_uint32
+    body = re.sub("//.*", "", _find(rf"(?s)struct {struct} {{(.*?)}};", file))
+    fields = []
+    for kind, name, length in _FIELD.findall(body):
+        element = _layout(file, kind)
+        fields.append((name, element * constant(file, length) if length else element))
+    return type(struct, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _find(pattern: str, file: str) -> str:
+    found = re.search(pattern, with_includes(file))
+    if found is None:
+        raise LookupError(f"kernels/{file} has nothing like {pattern}")
+    return found[1]

@@ -1,0 +1,79 @@
+"""Moves a model to our layers and back, by changing each layer's class and nothing else.
+
+So parameters, ties, hooks, state_dict keys and optimizers all stay as they were.
+"""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+
+from mps_ops.nn.modules import REPLACEMENTS
+from mps_ops.runtime import settings
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+Skip = str | type[torch.nn.Module]
+
+
+def convert(
+    model: Model, *, channels_last: bool = False, skip: Skip | Iterable[Skip] = ()
+) -> Model:
+    """Puts the model's Linear layers on our kernels, in place, and returns the model.
+
+    `skip` takes module types and names, as in `named_modules()`. A skipped module keeps all that is
+    inside it. `channels_last` concerns convolutions only, and we convert none of those.
+    """
+    _require_module("convert", model)
+    skipped = _skipped_modules(model, [skip] if isinstance(skip, str | type) else list(skip))
+    converted = 0
+    for name, module in model.named_modules():
+        if not isinstance(module, tuple(REPLACEMENTS)) or type(module) in REPLACEMENTS.values():
+            continue
+        if reason := "it is in skip" if id(module) in skipped else _obstacle(module):
+            settings.debug(settings.LAUNCHES, f"convert left {name or 'the model'}: {reason}")
+        else:
+            module.__class__ = REPLACEMENTS[type(module)]
+            converted += 1
+    settings.debug(settings.LAUNCHES, f"convert changed {converted} layers")
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Puts every mps_ops.nn layer back on stock PyTorch, in place, and returns the model."""
+    _require_module("revert", model)
+    originals = {ours: stock for stock, ours in REPLACEMENTS.items()}
+    for module in model.modules():
+        if type(module) in originals:
+            module.__class__ = originals[type(module)]
+    return model
+
+
+def _require_module(function: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}")
+
+
+def _skipped_modules(model: torch.nn.Module, skip: list[Skip]) -> set[int]:
+    named = dict(model.named_modules(remove_duplicate=False))
+    roots = []
+    for entry in skip:
+        if isinstance(entry, type):
+            roots += [module for module in named.values() if isinstance(module, entry)]
+        elif not isinstance(entry, str):
+            raise TypeError(f"convert: skip takes names and types, not {entry!r}")
+        elif entry in named:
+            roots.append(named[entry])
+        else:
+            raise ValueError(f"convert: skip names {entry!r}, but the model has no such module")
+    return {id(module) for root in roots for module in root.modules()}
+
+
+def _obstacle(module: torch.nn.Module) -> str | None:
+    if type(module) not in REPLACEMENTS:
+        return f"it is a subclass, {type(module).__name__}"
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    for parameter in module.parameters(recurse=False):
+        if type(parameter) is not torch.nn.Parameter or parameter.layout != torch.strided:
+            return f"it has a parameter of a special kind, {type(parameter).__name__}"
+    return None

@@ -1,0 +1,1 @@
+"""Private. A file an operator: shape rule, reference, planner and gradient."""

@@ -1,0 +1,212 @@
+"""activation(input @ weight.T + bias + residual)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mps_ops.ops.activation_grad import activation_grad
+from mps_ops.ops.activations import ACTIVATIONS, require_known_activation
+from mps_ops.ops.copy import as_matrix
+from mps_ops.ops.gemm import plan_gemm
+from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.ops.operator import Operand, Operator, require_alike, require_metal_type
+from mps_ops.ops.sum import sum_to_shape
+from mps_ops.registry.choice import PROBLEM_READERS
+from mps_ops.registry.problems import GemmProblem
+from mps_ops.runtime import private_torch
+from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.spec import Spec, dense_strides
+
+_ARGUMENTS = (
+    '(Tensor input, Tensor weight, Tensor? bias=None, Tensor? residual=None, str activation="none")'
+)
+
+
+def _shape(
+    input: Operand, weight: Operand, bias: Operand | None, residual: Operand | None, activation: str
+) -> tuple[int, ...]:
+    require_known_activation("linear", activation)
+    require_alike("linear", input=input, weight=weight, bias=bias, residual=residual)
+    if not input.shape or len(weight.shape) not in (1, 2) or input.shape[-1] != weight.shape[-1]:
+        raise RuntimeError(
+            f"linear: input of shape {tuple(input.shape)} and weight of shape "
+            f"{tuple(weight.shape)} cannot be multiplied; expected (..., K) and (N, K) or (K,)"
+        )
+    shape = (*input.shape[:-1], *weight.shape[:-1])
+    for name, addend in ("bias", bias), ("residual", residual):
+        if addend is not None and not _broadcasts(addend.shape, shape):
+            raise RuntimeError(
+                f"linear: {name} of shape {tuple(addend.shape)} does not broadcast to the "
+                f"output's shape {shape}"
+            )
+    return shape
+
+
+def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == goal for size, goal in pairs)
+
+
+def _reference(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    """The output and the pre-activation."""
+    if bias is None or (bias.dim() == 1 and weight.dim() == 2):
+        summed = F.linear(input, weight, bias)
+    else:
+        summed = F.linear(input, weight) + bias  # F.linear takes only some of these
+    if residual is not None:
+        summed = summed + residual
+    return ACTIVATIONS[activation].apply(summed), summed
+
+
+def _as_gemm(
+    out: Spec,
+    preactivation: Spec | None,
+    input: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    residual: Spec | None,
+    activation: str,
+) -> Gemm:
+    if len(weight.shape) == 1:
+        weight = weight.unsqueezed(0)
+        out = out.unsqueezed(-1)
+        bias = bias and bias.unsqueezed(-1)
+        residual = residual and residual.unsqueezed(-1)
+    if len(input.shape) == 1:
+        out = out.unsqueezed(0)
+    return Gemm(input, weight.transposed(), out, bias, residual, activation, preactivation)
+
+
+def _read_problem(
+    input: Spec,
+    weight: Spec,
+    bias: Spec | None = None,
+    residual: Spec | None = None,
+    activation: str = "none",
+) -> GemmProblem:
+    shape = _shape(input, weight, bias, residual, activation)
+    require_metal_type(input.dtype)
+    out = input._replace(shape=shape, strides=dense_strides(shape))
+    return _as_gemm(out, None, input, weight, bias, residual, activation).problem
+
+
+class _Linear(torch.autograd.Function):
+    """The pre-activation is a second output, so that double backward can pass through it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        activation: str,
+    ) -> tuple[Tensor, Tensor | None]:
+        with private_torch.below_autograd():
+            if ACTIVATIONS[activation].needs_preactivation:
+                out, preactivation = _linear_for_training(input, weight, bias, residual, activation)
+                point = preactivation
+            else:
+                out, preactivation = linear(input, weight, bias, residual, activation), None
+                point = None if activation == "none" else out
+
+        wants_input, wants_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(
+            input if wants_weight else None, weight if wants_input else None, point
+        )
+        ctx.set_materialize_grads(False)
+        ctx.activation = activation
+        ctx.addend_shapes = [None if each is None else each.shape for each in (bias, residual)]
+        ctx.weight_is_vector = weight.dim() == 1
+        ctx.weight_is_transposed = weight.dim() == 2 and weight.stride(0) < weight.stride(1)
+        return out, preactivation
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_preactivation: Tensor | None) -> Any:
+        input, weight, point = ctx.saved_tensors
+        if grad is not None and point is not None:
+            grad = activation_grad(grad, point, ctx.activation, 1)
+        if grad_preactivation is not None:
+            grad = grad_preactivation if grad is None else grad + grad_preactivation
+        if grad is None:
+            return (None,) * 5
+
+        addend_grads = [
+            sum_to_shape(grad, shape) if wanted else None
+            for shape, wanted in zip(ctx.addend_shapes, ctx.needs_input_grad[2:4], strict=True)
+        ]
+        if ctx.weight_is_vector:
+            grad = grad.unsqueeze(-1)
+        grad_input = grad_weight = None
+        if weight is not None:
+            grad_input = linear(grad, weight.unsqueeze(1) if ctx.weight_is_vector else weight.t())
+        if input is not None and ctx.weight_is_transposed:
+            grad_weight = _outer_sum(input, grad).t()  # in the weight's layout, or autograd copies
+        elif input is not None:
+            grad_weight = _outer_sum(grad, input)
+            grad_weight = grad_weight.squeeze(0) if ctx.weight_is_vector else grad_weight
+        return grad_input, grad_weight, *addend_grads, None
+
+
+linear = Operator(
+    schema=f"linear{_ARGUMENTS} -> Tensor",
+    label="linear",
+    shapes=lambda *args: [_shape(*args)],
+    reference=lambda *args: _reference(*args)[0],
+    planner=lambda plan, out, *args: plan_gemm(plan, _as_gemm(out, None, *args)),
+    differentiable=lambda *args: _Linear.apply(*args)[0],
+    autocasts=True,
+).register()
+PROBLEM_READERS["linear"] = _read_problem
+
+_linear_for_training = Operator(
+    schema=f"_linear_for_training{_ARGUMENTS} -> (Tensor, Tensor)",
+    label="linear",
+    shapes=lambda *args: [_shape(*args)] * 2,
+    reference=_reference,
+    planner=lambda plan, *args: plan_gemm(plan, _as_gemm(*args)),
+    differentiable=_Linear.apply,
+).register()
+
+
+# The weight's gradient: the sum of the outer products of left's and right's rows.
+
+
+def _outer_sum_reference(left: Tensor, right: Tensor) -> Tensor:
+    return torch.atleast_2d(left).flatten(0, -2).t() @ torch.atleast_2d(right).flatten(0, -2)
+
+
+def _plan_outer_sum(plan: Plan, out: Spec, left: Spec, right: Spec) -> None:
+    plan_gemm(plan, Gemm(as_matrix(plan, left).transposed(), as_matrix(plan, right), out))
+
+
+class _OuterSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Any:
+        ctx.save_for_backward(left, right)
+        with private_torch.below_autograd():
+            return _outer_sum(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        wants_left, wants_right = ctx.needs_input_grad
+        return (
+            linear(right, grad) if wants_left else None,
+            linear(left, grad.t()) if wants_right else None,
+        )
+
+
+_outer_sum = Operator(
+    schema="_outer_sum(Tensor left, Tensor right) -> Tensor",
+    label="weight_grad",
+    shapes=lambda left, right: [(left.shape[-1], right.shape[-1])],
+    reference=_outer_sum_reference,
+    planner=_plan_outer_sum,
+    differentiable=_OuterSum.apply,
+).register()

@@ -1,0 +1,147 @@
+"""Registers an operator with every part of torch's dispatcher."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.runtime import dispatch, private_torch, tracing
+from mps_ops.runtime.plan import Plan, Unsupported, require_small_indices
+from mps_ops.runtime.spec import Spec
+
+Operand = torch.Tensor | Spec
+
+OPERATORS: dict[str, "Operator"] = {}
+
+_library = torch.library.Library("mps_ops", "FRAGMENT")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """Results are dense and of the first argument's dtype, whichever kernel computes them."""
+
+    schema: str
+    label: str  # its name in traces and errors
+    shapes: Callable[..., Sequence[Sequence[int]]]  # of the results; raises on bad arguments
+    reference: Callable[..., Any]  # in stock PyTorch
+    planner: Callable[..., None]  # (plan, *results, *arguments)
+    differentiable: Callable[..., Any]  # the call, recorded for autograd
+    autocasts: bool = False
+
+    def register(self) -> private_torch.OpOverload:
+        OPERATORS[self.schema.partition("(")[0]] = self
+        op = dispatch.define(self.schema)
+        stock = dispatch.define(f"_stock_{self.schema.lstrip('_')}")
+        defaults = private_torch.argument_defaults(op)
+
+        def with_defaults(kernel: Callable[..., Any]) -> Callable[..., Any]:
+            """The dispatcher drops trailing arguments that equal their defaults."""
+            return private_torch.hidden_from_dynamo(
+                lambda *args: kernel(*args, *defaults[len(args) :])
+            )
+
+        dispatch.implement(op, self.plan, label=self.label, stock=stock)
+        _library.impl(stock, with_defaults(self._dense_reference), "CompositeImplicitAutograd")
+        for key, reason in (
+            ("CompositeExplicitAutograd", "the tensors are not strided"),  # CPU and CUDA come here
+            ("FuncTorchBatched", "torch.vmap is active"),
+        ):
+            _library.impl(op, with_defaults(self._stock_kernel(reason)), key)
+        torch.library.register_fake(op, with_defaults(self._fake), lib=_library)
+        # torch.library's register_autograd would make jvp return zeros, and register_autocast
+        # would pin one dtype.
+        _library.impl(op, with_defaults(self._autograd_kernel(op)), "Autograd")
+        for device in ("mps", "cpu", "cuda") if self.autocasts else ():
+            key = f"Autocast{device.upper()}"
+            _library.impl(op, _autocast_kernel(op, device, key), key)
+        return op
+
+    def plan(self, plan: Plan, *args: Any) -> list[Spec]:
+        shapes = self.shapes(*args)
+        require_metal_type(args[0].dtype)
+        if shortcoming := plan.device.shortcoming():
+            raise Unsupported(shortcoming)
+        results = [plan.allocate(shape, args[0].dtype) for shape in shapes]
+        if results[0].numel:
+            require_small_indices(*results, *(each for each in args if isinstance(each, Spec)))
+            self.planner(plan, *results, *args)
+        return results
+
+    def fall_back(self, reason: str, *args: Any) -> Any:
+        self.shapes(*args)
+        if args[0].is_mps:
+            tracing.report_fallback(self.label, reason)
+        return self._dense_reference(*args)
+
+    def _dense_reference(self, *args: Any) -> Any:
+        results = self.reference(*args)
+        if isinstance(results, tuple):
+            return tuple(result.contiguous() for result in results)
+        return results.contiguous()
+
+    def _stock_kernel(self, reason: str) -> Callable[..., Any]:
+        return lambda *args: self.fall_back(reason, *args)
+
+    def _fake(self, *args: Any) -> Any:
+        results = tuple(args[0].new_empty(shape) for shape in self.shapes(*args))
+        return results if len(results) > 1 else results[0]
+
+    def _autograd_kernel(self, op: private_torch.OpOverload) -> Callable[..., Any]:
+        call = private_torch.bare_call(op)
+
+        def kernel(*args: Any) -> Any:
+            if private_torch.transform_is_active():
+                return self.fall_back("torch.func or forward-mode AD is active", *args)
+            if torch.is_grad_enabled() and private_torch.any_requires_grad(*args):
+                if args[0].is_complex():
+                    return self.fall_back("we have no complex gradients", *args)
+                self.shapes(*args)
+                return self.differentiable(*args)
+            with private_torch.below_autograd():
+                return call(*args)
+
+        return kernel
+
+
+def _autocast_kernel(op: private_torch.OpOverload, device: str, key: str) -> Callable[..., Any]:
+    without_autocast = private_torch.without_dispatch_key(key)
+
+    def cast(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.device.type != device:
+            return value
+        return value.to(torch.get_autocast_dtype(device)) if value.dtype in METAL_TYPES else value
+
+    @private_torch.hidden_from_dynamo
+    def kernel(*args: Any) -> Any:
+        with without_autocast():
+            return op(*map(cast, args))
+
+    return kernel
+
+
+def require_metal_type(dtype: torch.dtype) -> None:
+    if dtype not in METAL_TYPES:
+        raise Unsupported(f"we have no kernel for {dtype}")
+
+
+def require_alike(label: str, **operands: Operand | None) -> None:
+    """One device and one dtype; and on mps, no integers."""
+    present = {name: operand for name, operand in operands.items() if operand is not None}
+    (first_name, first), *others = present.items()
+    for name, other in others:
+        if other.device != first.device:
+            raise RuntimeError(
+                f"{label}: expected all tensors on the same device, but {first_name} is on "
+                f"{first.device} and {name} is on {other.device}"
+            )
+        if other.dtype != first.dtype:
+            raise RuntimeError(
+                f"{label}: expected all tensors to have the same dtype, but {first_name} is "
+                f"{first.dtype} and {name} is {other.dtype}"
+            )
+    if first.device.type == "mps" and not (first.dtype.is_floating_point or first.dtype.is_complex):
+        raise RuntimeError(
+            f"{label}: expected float32, float16 or bfloat16 tensors, but got {first.dtype}"
+        )

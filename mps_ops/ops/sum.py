@@ -1,0 +1,122 @@
+"""Sums over some axes: the gradient of a broadcast."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mps_ops.codegen import parameters
+from mps_ops.codegen.assembly import METAL_TYPES, assemble
+from mps_ops.ops.axes import strided_axes
+from mps_ops.ops.operator import Operand, Operator
+from mps_ops.ops.samples import fenced_sample
+from mps_ops.runtime import private_torch
+from mps_ops.runtime.plan import Kernel, Plan, Trial
+from mps_ops.runtime.spec import Spec
+
+_FILE = "sum.metal"
+_OUTPUTS = 32  # a simdgroup reads 32 neighbouring columns
+_LANES = 8
+_TERMS_PER_SLICE = 512  # more go in slices, to keep the cores busy and the chains of sums short
+_MAX_SLICES = 512
+
+
+@dataclass(frozen=True)
+class SumKernel(Kernel):
+    dtype: torch.dtype
+    result_dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return f"sum_{METAL_TYPES[self.dtype]}_to_{METAL_TYPES[self.result_dtype]}"
+
+    @property
+    def source(self) -> str:
+        return assemble(
+            _FILE,
+            KERNEL_NAME=self.name,
+            ELEMENT=METAL_TYPES[self.dtype],
+            RESULT=METAL_TYPES[self.result_dtype],
+            OUTPUTS=_OUTPUTS,
+            LANES=_LANES,
+        )
+
+    def trial(self, generator: torch.Generator) -> Trial:
+        source = fenced_sample((2, 21, 37), self.dtype, generator, scale=0.25)
+
+        def plan_trial(plan: Plan, source: Spec) -> list[Spec]:
+            out = plan.allocate((2, 37), self.result_dtype)
+            _launch(plan, out, source, [0, 1], slices=2)
+            return [out]
+
+        return Trial([source], plan_trial, [source.double().sum(1)])
+
+
+def _shapes(source: Operand, axes: Sequence[int]) -> list[list[int]]:
+    return [[1 if axis in axes else size for axis, size in enumerate(source.shape)]]
+
+
+def _plan(plan: Plan, out: Spec, source: Spec, axes: Sequence[int]) -> None:
+    slices = min(source.numel // out.numel // _TERMS_PER_SLICE, _MAX_SLICES)
+    if slices > 1:
+        partial_sums = plan.allocate((slices, out.numel), torch.float32)
+        _launch(plan, partial_sums, source, axes, slices)
+        source, axes = partial_sums, [0]
+    _launch(plan, out, source, axes, slices=1)
+
+
+def _launch(plan: Plan, out: Spec, source: Spec, axes: Sequence[int], slices: int) -> None:
+    (kept_shape,) = _shapes(source, axes)
+    summed_shape = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]
+    outputs = math.prod(kept_shape)
+    terms = math.prod(summed_shape)
+    packed = parameters.pack(
+        _FILE,
+        "SumParams",
+        outputs=outputs,
+        terms=terms,
+        terms_per_slice=-(-terms // slices),
+        kept=strided_axes(kept_shape, source.strides),
+        summed=strided_axes(summed_shape, source.strides),
+    )
+    plan.launch(
+        SumKernel(source.dtype, out.dtype),
+        [source, out],
+        packed,
+        groups=(-(-outputs // _OUTPUTS), slices, 1),
+        group_size=_OUTPUTS * _LANES,
+        flops=source.numel,
+    )
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, axes: Sequence[int]) -> Any:
+        ctx.shape = source.shape
+        with private_torch.below_autograd():
+            return _sum(source, axes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.expand(ctx.shape), None
+
+
+_sum = Operator(
+    schema="_sum(Tensor source, int[] axes) -> Tensor",
+    label="sum",
+    shapes=_shapes,
+    reference=lambda source, axes: source.sum(axes, keepdim=True),
+    planner=_plan,
+    differentiable=_Sum.apply,
+).register()
+
+
+def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """Undoes the broadcast of `shape` to the gradient's shape."""
+    padded = [1] * (grad.dim() - len(shape)) + list(shape)
+    axes = [axis for axis, size in enumerate(padded) if size == 1 and grad.shape[axis] != 1]
+    summed: Tensor = _sum(grad, axes) if axes else grad
+    return summed.view(shape)

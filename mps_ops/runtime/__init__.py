@@ -1,0 +1,1 @@
+"""Private. Plans, and what stands between them and the extension."""

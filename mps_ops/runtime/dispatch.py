@@ -1,0 +1,47 @@
+"""Joins a planner to the C++ executor, which calls it on each miss of the plan cache."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from mps_ops import _C
+from mps_ops.runtime import kernels, private_torch, tracing
+from mps_ops.runtime.device import required_device
+from mps_ops.runtime.keys import KeyReader, kind_of
+from mps_ops.runtime.native import NativePlan, native_allocation, native_launches
+from mps_ops.runtime.plan import Plan, Unsupported
+from mps_ops.runtime.spec import Spec
+
+Planner = Callable[..., Sequence[Spec]]  # (plan, *arguments) to results, which it has allocated
+
+
+def define(schema: str) -> private_torch.OpOverload:
+    _C.define_operator(schema)
+    op: private_torch.OpOverload = getattr(torch.ops.mps_ops, schema.partition("(")[0]).default
+    return op
+
+
+def implement(
+    op: private_torch.OpOverload, planner: Planner, *, label: str, stock: private_torch.OpOverload
+) -> None:
+    """`label` is the operator's name in a trace; `stock` takes what the planner cannot."""
+    signature = [kind_of(each) for each in private_torch.argument_types(op)]
+
+    @private_torch.hidden_from_dynamo
+    def plan_call(key: bytes) -> NativePlan:
+        reader = KeyReader(key)
+        arguments = [reader.read(kind) for kind in signature]
+        plan = Plan(required_device(), reader.tensor_count, reader.variant, kernels.is_usable)
+        try:
+            results = planner(plan, *arguments)
+        except Unsupported as reason:
+            note = tracing.fallback_note(label, str(reason))
+            return NativePlan(stock_operator=stock.name(), note=note)
+        return NativePlan(
+            [native_allocation(spec) for spec in plan.allocations],
+            native_launches(plan, kernels.handle_of),
+            [result.slot for result in results],
+            note=tracing.launch_note(label, plan.launches),
+        )
+
+    _C.implement_operator(op.name(), signature, plan_call)

@@ -1,0 +1,60 @@
+"""Reads the plan cache's keys, which csrc/call.cpp writes, back into arguments."""
+
+from typing import Any
+
+import torch
+
+from mps_ops.runtime.spec import Spec
+
+# c10::ScalarType and c10::DeviceType, whose numbers the stable ABI fixes.
+_DTYPE_NAMES = """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64
+    complex128 bool qint8 quint8 qint32 bfloat16 quint4x2 quint2x4 bits1x8 bits2x4 bits4x2 bits8
+    bits16 float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz uint16 uint32 uint64"""
+_DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _DTYPE_NAMES.split()]
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+_DEVICES = {0: torch.device("cpu"), 1: torch.device("cuda"), 13: torch.device("mps")}
+
+_PREFIXES = {"OptionalType": "?", "ListType": "["}
+_LETTERS = {"TensorType": "T", "StringType": "s", "IntType": "i"}
+
+
+def kind_of(schema_type: Any) -> str:
+    """An argument's type, in the notation of csrc/call.h."""
+    name = schema_type.kind()
+    if name in _PREFIXES:
+        return _PREFIXES[name] + kind_of(schema_type.getElementType())
+    return _LETTERS[name]
+
+
+class KeyReader:
+    def __init__(self, key: bytes) -> None:
+        self._words = memoryview(key).cast("q")
+        self._position = 0
+        self.tensor_count = 0
+        _operator_index, self.variant = self._take(2)
+
+    def read(self, kind: str) -> Any:
+        if kind == "T":
+            return self._read_tensor()
+        (word,) = self._take(1)
+        if kind[0] == "?":
+            return self.read(kind[1:]) if word else None
+        if kind[0] == "[":
+            return [self.read(kind[1:]) for _ in range(word)]
+        if kind == "s":
+            return self._take(-(-word // 8)).tobytes()[:word].decode(errors="replace")
+        return word
+
+    def _read_tensor(self) -> Spec:
+        device, dtype, alignment, rank = self._take(4)
+        shape = tuple(self._take(rank))
+        strides = tuple(self._take(rank))
+        if dtype >= len(_DTYPES) or device not in _DEVICES:
+            raise RuntimeError(f"mps_ops cannot take dtype number {dtype} on device type {device}")
+        slot = self.tensor_count
+        self.tensor_count += 1
+        return Spec(slot, _DEVICES[device], _DTYPES[dtype], shape, strides, alignment)
+
+    def _take(self, count: int) -> memoryview:
+        self._position += count
+        return self._words[self._position - count : self._position]

@@ -1,0 +1,48 @@
+"""A plan in the form that csrc/module.cpp reads."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from mps_ops.runtime.keys import DTYPE_CODES
+from mps_ops.runtime.plan import Grid, Kernel, Plan
+from mps_ops.runtime.spec import Spec
+
+
+class NativeAllocation(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype_code: int
+
+
+class NativeLaunch(NamedTuple):
+    kernel: int
+    buffers: Sequence[int]
+    parameters: bytes
+    threads: Grid
+    group_size: Grid
+
+
+class NativePlan(NamedTuple):
+    allocations: Sequence[NativeAllocation] = ()
+    launches: Sequence[NativeLaunch] = ()
+    results: Sequence[int] = ()
+    stock_operator: str = ""
+    note: bytes = b""
+
+
+def native_allocation(spec: Spec) -> NativeAllocation:
+    return NativeAllocation(spec.shape, spec.strides, DTYPE_CODES[spec.dtype])
+
+
+def native_launches(plan: Plan, handle_of: Callable[[Kernel], int]) -> list[NativeLaunch]:
+    return [
+        NativeLaunch(
+            handle_of(launch.kernel),
+            [buffer.slot for buffer in launch.buffers],
+            launch.parameters,
+            # Metal's grid counts threads, not threadgroups.
+            (launch.groups[0] * launch.group_size, launch.groups[1], launch.groups[2]),
+            (launch.group_size, 1, 1),
+        )
+        for launch in plan.launches
+    ]

@@ -1,0 +1,94 @@
+"""A plan: what to allocate and what to launch for one call. Plain data, tied to no GPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from mps_ops.runtime.device import Device
+from mps_ops.runtime.spec import Spec, dense_strides
+
+INDEX_LIMIT = 2**31  # kernels count elements in 32 bits
+GRID_LIMIT = 2**32
+
+Grid = tuple[int, int, int]
+
+
+class Unsupported(Exception):
+    """Raised by a planner to leave a valid call to stock PyTorch. Its text is the reason."""
+
+
+class Trial(NamedTuple):
+    """A small problem on which a kernel must prove itself."""
+
+    inputs: Sequence[torch.Tensor]  # on the CPU, with the strides that the kernel is to see
+    plan: Callable[..., Sequence[Spec]]  # (plan, *inputs) to outputs
+    expected: Sequence[torch.Tensor]  # in float64
+
+
+class Kernel(ABC):
+    """One specialisation of a file in kernels/. Subclasses are frozen dataclasses."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def source(self) -> str: ...
+
+    @abstractmethod
+    def trial(self, generator: torch.Generator) -> Trial: ...
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    buffers: tuple[Spec, ...]
+    parameters: bytes
+    groups: Grid
+    group_size: int
+    config: object
+    flops: int
+
+
+@dataclass
+class Plan:
+    device: Device
+    next_slot: int  # the call's own tensors fill the slots before it
+    variant: int = 0  # see mps_ops.registry.overrides
+    can_use: Callable[[Kernel], bool] = lambda kernel: True
+    allocations: list[Spec] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Spec:
+        spec = Spec(self.next_slot, torch.device("mps"), dtype, tuple(shape), dense_strides(shape))
+        self.allocations.append(spec)
+        self.next_slot += 1
+        return spec
+
+    def launch(
+        self,
+        kernel: Kernel,
+        buffers: Sequence[Spec],
+        parameters: bytes,
+        *,
+        groups: Grid,
+        group_size: int,
+        config: object = None,
+        flops: int = 0,
+    ) -> None:
+        if max(groups[0] * group_size, *groups) >= GRID_LIMIT:
+            raise Unsupported(f"a grid of {groups} threadgroups is past Metal's limit")
+        if not self.can_use(kernel):
+            raise Unsupported(f"kernel {kernel.name} was set aside")
+        # An empty tensor has no Metal buffer, yet every slot must be bound.
+        bound = tuple(each if each.numel else self.allocate((1,), each.dtype) for each in buffers)
+        self.launches.append(Launch(kernel, bound, parameters, groups, group_size, config, flops))
+
+
+def require_small_indices(*tensors: Spec | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and max(tensor.numel, tensor.span) >= INDEX_LIMIT:
+            raise Unsupported(f"a tensor of shape {tensor.shape} spans 2^31 elements or more")

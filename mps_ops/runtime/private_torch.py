@@ -1,0 +1,47 @@
+"""Every private name of torch's that the product uses, so that an upgrade breaks one file."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+OpOverload = torch._ops.OpOverload
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_functorch_is_active = torch._C._are_functorch_transforms_active
+
+
+def transform_is_active() -> bool:
+    """Whether torch.func or forward mode is at work. Both go on under no_grad."""
+    return forward_ad._current_level >= 0 or _functorch_is_active()
+
+
+def without_dispatch_key(name: str) -> Callable[[], AbstractContextManager[None]]:
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+    return lambda: torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def bare_call(op: OpOverload) -> Callable[..., Any]:
+    """The operator without the Python frame of OpOverload.__call__."""
+    return op._op
+
+
+def argument_types(op: OpOverload) -> list[Any]:
+    return [argument.real_type for argument in op._schema.arguments]  # type: ignore[attr-defined]
+
+
+def argument_defaults(op: OpOverload) -> tuple[Any, ...]:
+    return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Keeps torch.compile out of a callback, without the seconds it takes to import Dynamo."""
+    frames: Any = eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

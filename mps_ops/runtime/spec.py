@@ -1,0 +1,67 @@
+"""A tensor as a planner sees it: everything but its values."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+LARGEST_ALIGNMENT = 8  # in elements, as in csrc/call.cpp
+
+
+class Spec(NamedTuple):
+    slot: int
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int = LARGEST_ALIGNMENT  # a power of two that divides the storage offset
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, slot: int = 0) -> "Spec":
+        alignment = math.gcd(int(tensor.storage_offset()), LARGEST_ALIGNMENT)
+        shape = tuple(tensor.shape)
+        return cls(slot, tensor.device, tensor.dtype, shape, tensor.stride(), alignment)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """How many elements lie from its first to its last."""
+        if self.numel == 0:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        """Counting a broadcast element once."""
+        return min(self.numel, self.span) * self.dtype.itemsize
+
+    def transposed(self) -> "Spec":
+        *outer, rows, columns = self.shape
+        *outer_strides, row_stride, column_stride = self.strides
+        return self._replace(
+            shape=(*outer, columns, rows), strides=(*outer_strides, column_stride, row_stride)
+        )
+
+    def unsqueezed(self, axis: int) -> "Spec":
+        axis %= len(self.shape) + 1
+        return self._replace(
+            shape=(*self.shape[:axis], 1, *self.shape[axis:]),
+            strides=(*self.strides[:axis], 0, *self.strides[axis:]),
+        )
+
+    def expanded(self, shape: Sequence[int]) -> "Spec":
+        own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
+        return self._replace(shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + (*own,))
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = []
+    step = 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))

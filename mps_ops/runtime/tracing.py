@@ -1,0 +1,113 @@
+"""What really ran: trace(), MPS_OPS_DEBUG=1 and MPS_OPS_STRICT all hear of it here."""
+
+import pickle
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from mps_ops import _C
+from mps_ops.runtime import private_torch, settings
+from mps_ops.runtime.plan import Kernel, Launch
+
+
+@dataclass(frozen=True)
+class TracedLaunch:
+    op: str
+    kernel: str
+    config: object
+    flops: int
+    bytes: int
+    _compiled: Kernel = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        return self._compiled.source
+
+
+@dataclass(frozen=True)
+class TracedFallback:
+    op: str
+    reason: str
+
+
+@dataclass(eq=False)
+class Trace:
+    launches: list[TracedLaunch] = field(default_factory=list)
+    fallbacks: list[TracedFallback] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        rows = [("calls", "MFLOP", "MB", "op", "config", "kernel")]
+        for launch, calls in Counter(self.launches).items():
+            work = (str(calls), f"{launch.flops / 1e6:.3f}", f"{launch.bytes / 1e6:.3f}")
+            rows.append((*work, launch.op, str(launch.config or "-"), launch.kernel))
+        for fallback, calls in Counter(self.fallbacks).items():
+            rows.append((str(calls), "-", "-", fallback.op, "FALLBACK", fallback.reason))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        pattern = "{:>%d}  {:>%d}  {:>%d}  {:<%d}  {:<%d}  {}" % tuple(widths[:-1])  # noqa: UP031
+        lines = [pattern.format(*row) for row in rows]
+        lines.append(f"launches: {len(self.launches)}, fallbacks: {len(self.fallbacks)}")
+        return "\n".join(lines)
+
+
+# Process-wide, as backward runs on other threads. Replaced whole, so readers need no lock.
+_open_traces: tuple[Trace, ...] = ()
+_lock = threading.Lock()
+
+
+@contextmanager
+def trace() -> Iterator[Trace]:
+    """Records every launch and fallback in this process, backward passes included."""
+    global _open_traces
+    record = Trace()
+    with _lock:
+        _open_traces += (record,)
+        _update_observer()
+    try:
+        yield record
+    finally:
+        with _lock:
+            _open_traces = tuple(other for other in _open_traces if other is not record)
+            _update_observer()
+
+
+def launch_note(op: str, launches: Sequence[Launch]) -> bytes:
+    """A cached plan holds no Python object, so it carries its records as bytes."""
+    records = []
+    for launch in launches:
+        moved = sum(buffer.nbytes for buffer in launch.buffers)
+        kernel = launch.kernel
+        records.append(TracedLaunch(op, kernel.name, launch.config, launch.flops, moved, kernel))
+    return pickle.dumps(records)
+
+
+def fallback_note(op: str, reason: str) -> bytes:
+    return pickle.dumps([TracedFallback(op, reason)])
+
+
+def report_fallback(op: str, reason: str) -> None:
+    if settings.is_strict():
+        raise RuntimeError(f"{op}: MPS_OPS_STRICT forbids falling back to stock PyTorch: {reason}")
+    settings.debug(settings.LAUNCHES, f"{op} fell back to stock: {reason}")
+    for record in _open_traces:
+        record.fallbacks.append(TracedFallback(op, reason))
+
+
+@private_torch.hidden_from_dynamo
+def _observe(note: bytes) -> None:
+    for event in pickle.loads(note) if note else ():
+        if isinstance(event, TracedFallback):
+            report_fallback(event.op, event.reason)
+            continue
+        settings.debug(settings.LAUNCHES, f"{event.op} launched {event.kernel}")
+        for record in _open_traces:
+            record.launches.append(event)
+
+
+def _update_observer() -> None:
+    _C.observe_launches(bool(_open_traces) or settings.DEBUG_LEVEL >= settings.LAUNCHES)
+
+
+_C.set_observer(_observe)
+_update_observer()

@@ -1,0 +1,82 @@
+"""The first-use check: runs a kernel's trial on the GPU and compares it with the CPU."""
+
+import itertools
+import math
+import threading
+from concurrent.futures import Future
+
+import torch
+
+from mps_ops import _C
+from mps_ops.runtime.device import required_device
+from mps_ops.runtime.keys import KeyReader
+from mps_ops.runtime.native import NativePlan, native_launches
+from mps_ops.runtime.plan import Kernel, Plan
+from mps_ops.runtime.spec import Spec
+
+# Results are of order 1, and rounded once. This tells a broken kernel from a sound one.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+_tickets = itertools.count()
+_waiting_plans: dict[int, NativePlan] = {}
+
+# Trials need the executor on tensors of their own, outputs included.
+_C.define_operator("_replay(int ticket, Tensor(a!)[] slots) -> ()")
+_C.implement_operator("_replay", ["i", "[T"], lambda key: _waiting_plans[KeyReader(key).read("i")])
+
+
+def find_fault(kernel: Kernel, handle: int) -> str | None:
+    """What is wrong with the kernel's results, if anything."""
+    outcome: Future[str | None] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(_run_trial(kernel, handle))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # A new thread has none of the caller's modes: autocast, a default device, a profiler.
+    thread = threading.Thread(target=work, name="mps_ops trial")
+    thread.start()
+    thread.join()
+    return outcome.result()
+
+
+def _run_trial(kernel: Kernel, handle: int) -> str | None:
+    trial = kernel.trial(torch.Generator().manual_seed(0))
+    plan = Plan(required_device(), next_slot=len(trial.inputs))
+    outputs = trial.plan(plan, *(Spec.of(each, slot) for slot, each in enumerate(trial.inputs)))
+
+    # A kernel that faults raises nothing, and leaves its output as it was.
+    blanks = [torch.full(spec.shape, math.nan, dtype=spec.dtype) for spec in plan.allocations]
+    slots = [_to_device(tensor) for tensor in (*trial.inputs, *blanks)]
+    _replay(NativePlan(launches=native_launches(plan, {kernel: handle}.__getitem__)), slots)
+
+    for output, expected in zip(outputs, trial.expected, strict=True):
+        # Not torch.mps.synchronize(), which goes around torch's queue.
+        actual = slots[output.slot].cpu().double().reshape(expected.shape)
+        tolerance = _TOLERANCES[output.dtype]
+        wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance)
+        if wrong.any():
+            first = tuple(wrong.nonzero()[0].tolist())
+            return (
+                f"{int(wrong.sum())} of {wrong.numel()} values are off, the first at {first}: "
+                f"{actual[first]:.6g} for {expected[first]:.6g}"
+            )
+    return None
+
+
+def _to_device(tensor: torch.Tensor) -> torch.Tensor:
+    """Moves the whole storage, so that strides, offset and what lies around it stay the same."""
+    length = tensor.untyped_storage().nbytes() // tensor.element_size()
+    storage = tensor.as_strided((length,), (1,), 0).to("mps")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _replay(plan: NativePlan, slots: list[torch.Tensor]) -> None:
+    ticket = next(_tickets)
+    _waiting_plans[ticket] = plan
+    try:
+        torch.ops.mps_ops._replay(ticket, slots)
+    finally:
+        del _waiting_plans[ticket]

@@ -1,0 +1,54 @@
+"""The stored outcomes of trials: a small file each, so that processes never contend."""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from mps_ops.runtime import settings
+from mps_ops.runtime.device import required_device
+from mps_ops.runtime.files import write_atomically
+from mps_ops.runtime.plan import Kernel
+
+FORMAT = 1
+
+
+class Verdict(NamedTuple):
+    fault: str | None  # None for a kernel that passed
+
+
+def load(kernel: Kernel) -> Verdict | None:
+    """None if there is none, or if it is damaged: the trial then runs again."""
+    subject = _subject(kernel)
+    try:
+        stored = json.loads(_path(subject).read_text(encoding="utf-8"))
+        fault = stored.pop("fault")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return Verdict(fault) if stored == subject and isinstance(fault, str | None) else None
+
+
+def store(kernel: Kernel, verdict: Verdict) -> None:
+    subject = _subject(kernel)
+    with contextlib.suppress(OSError):  # a read-only cache costs a trial in each process
+        write_atomically(_path(subject), json.dumps({**subject, "fault": verdict.fault}, indent=2))
+
+
+def _subject(kernel: Kernel) -> dict[str, object]:
+    device = required_device()
+    return {
+        "format": FORMAT,
+        "kernel": kernel.name,
+        "source": hashlib.sha256(kernel.source.encode()).hexdigest(),
+        "chip": device.name,
+        "macos_build": device.macos_build,
+        "torch": str(torch.__version__),
+    }
+
+
+def _path(subject: dict[str, object]) -> Path:
+    digest = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]
+    return settings.cache_folder() / "verdicts" / f"{subject['kernel']}-{digest}.json"

@@ -1,0 +1,1 @@
+"""Private. Reads Metal source, holds it to the rules, and rewrites it as C++."""

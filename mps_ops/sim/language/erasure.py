@@ -1,0 +1,45 @@
+"""Erases address spaces, for compilers that have none."""
+
+from mps_ops.sim.language.declarations import Declaration
+from mps_ops.sim.language.editor import Editor
+from mps_ops.sim.language.program import Program
+from mps_ops.sim.language.tokens import ADDRESS_SPACES, Tokens, unknown_construct
+
+_ALREADY_CONST = ("const", "constexpr")
+
+
+def erase_address_spaces(program: Program, editor: Editor) -> None:
+    tokens = program.tokens
+    for index, text in enumerate(tokens.texts):
+        if text in ADDRESS_SPACES and editor.texts[index] == text:
+            read_only = text == "constant" and not _is_const(tokens, index)
+            editor.texts[index] = "const" if read_only else ""
+
+
+def _is_const(tokens: Tokens, index: int) -> bool:
+    """Whether the run of words around this one says so."""
+    for step in -1, 1:
+        neighbour = index + step
+        while tokens.is_name(neighbour):
+            if tokens.texts[neighbour] in _ALREADY_CONST:
+                return True
+            neighbour += step
+    return False
+
+
+def merge_twins(program: Program, editor: Editor) -> None:
+    """Of overloads that differed only in address space, and so now collide, keeps the first."""
+    scopes = [program.top_level, *(each.members for each in program.declarations if each.members)]
+    for scope in scopes:
+        first_with_head: dict[str, Declaration] = {}
+        for declaration in scope:
+            if declaration.kind not in ("function", "record") or declaration.body is None:
+                continue
+            first = first_with_head.setdefault(editor.text(declaration.head), declaration)
+            heads = [program.tokens.between(each.head) for each in (first, declaration)]
+            if heads[0] == heads[1]:
+                continue  # itself, or a redefinition for the compiler to report
+            if editor.text(first.span) != editor.text(declaration.span):
+                what = "overloads that differ only in address space, yet have different bodies"
+                raise unknown_construct(program.tokens[declaration.start], what)
+            editor.replace(declaration.span)

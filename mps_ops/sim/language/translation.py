@@ -1,0 +1,47 @@
+"""One kernel of a Metal program, as C++ for the CPU or for CUDA."""
+
+from collections.abc import Mapping
+
+from mps_ops.sim.language import erasure, rewrites
+from mps_ops.sim.language.editor import Editor
+from mps_ops.sim.language.program import KernelFunction, Program
+
+TORCH_HEADERS = "<c10/metal>"  # the executor knows this name
+
+
+def translate(
+    program: Program, kernel: KernelFunction, *, for_cuda: bool, constants: Mapping[int, int]
+) -> str:
+    """The text to follow the stand-in library. `constants` are function constants, by index."""
+    editor = Editor(program.tokens)
+    rewrites.rewrite_literals(program, editor)
+    rewrites.rewrite_swizzles(program, editor)
+    rewrites.rewrite_attributes(program, editor, constants)
+    # On the CPU, a loop left rolled compiles sooner, and every lane resumes at the same address.
+    rewrites.rewrite_pragmas(program, editor, unroll=for_cuda)
+    erasure.erase_address_spaces(program, editor)
+    erasure.merge_twins(program, editor)
+    rewrites.rewrite_kernel_bodies(program, editor)
+    _label_torch_headers(program, editor)
+    if for_cuda:
+        _move_global_scope(program, editor)
+    entry = f"MSL_ENTRY({rewrites.entry_call(program, editor, kernel)})"
+    rewrites.place_entries(program, editor, [(kernel, entry)])
+    return editor.render()
+
+
+def _label_torch_headers(program: Program, editor: Editor) -> None:
+    """torch pastes them into the source, which loses their file names."""
+    for declaration in program.top_level:
+        if program.tokens.between(declaration.head) == ["namespace", "c10"]:
+            for index in declaration.span:
+                editor.files[index] = TORCH_HEADERS
+
+
+def _move_global_scope(program: Program, editor: Editor) -> None:
+    """CUDA owns the global float2, exp and so on, so there the program lives in a namespace."""
+    tokens = program.tokens
+    for index, text in enumerate(tokens.texts):
+        if text == "::" and editor.texts[index] and tokens.text(index + 1) in ("metal", "c10"):
+            follows_a_namespace = tokens.text(index - 1) == "c10"
+            editor.texts[index] = "::" if follows_a_namespace else "::program::"

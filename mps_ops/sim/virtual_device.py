@@ -1,0 +1,75 @@
+"""Loads the virtual mps device, and fills in what torch compiles out where it has no MPS."""
+
+import atexit
+import functools
+import time
+from typing import Any
+
+import torch
+
+from mps_ops import _C
+from mps_ops.runtime.device import required_device
+from mps_ops.sim import build, executor
+from mps_ops.sim.compile_shader import ShaderLibrary
+
+_aten = torch.library.Library("aten", "IMPL")
+
+
+def install() -> None:
+    _load()
+    # The answer is cached, by torch's C++ as well as its Python.
+    if not torch._C._mps_is_available():
+        raise RuntimeError(
+            "mps_ops.sim.enable() came too late: torch has already decided that there is no MPS "
+            "device. Call it before anything asks for one, and before the first backward()."
+        )
+    _patch_torch()
+
+
+@functools.cache
+def _load() -> None:
+    executor.native()
+    _C.use_metal_library(str(build.native_library()))
+
+
+@functools.cache
+def _patch_torch() -> None:
+    replacements = {
+        "_has_mps": True,
+        "_mps_compileShader": ShaderLibrary,
+        "_mps_get_name": lambda: required_device().name,
+        "_mps_get_core_count": lambda: required_device().cores,
+        "_mps_is_on_macos_or_newer": lambda *version: required_device().macos_version >= version,
+    }
+    for name, value in replacements.items():
+        setattr(torch._C, name, value)
+    torch.UntypedStorage.mps = _storage_to_mps  # type: ignore[method-assign, assignment]
+    for key in "MPS", "AutogradMPS":
+        _aten.impl("scaled_dot_product_attention", _attention, key)
+    # Autograd's device thread takes the GIL just after backward() returns, and aborts the process
+    # if Python is shutting down by then.
+    atexit.register(time.sleep, 0.05)
+
+
+def _storage_to_mps(storage: torch.UntypedStorage) -> Any:
+    """torch.load needs it."""
+    if storage.device.type == "mps":
+        return storage
+    blank = torch.empty(storage.nbytes(), dtype=torch.uint8, device="mps")
+    return blank.untyped_storage().copy_(storage)
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The stock kernel asks for a fused MPS version, and asserts that there is one."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
+        attn_mask = zeros.masked_fill(~attn_mask, -torch.inf)
+    unfused = torch.ops.aten._scaled_dot_product_attention_math
+    return unfused(query, key, value, attn_mask, *args, **kwargs)[0]
