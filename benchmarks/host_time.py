@@ -63,16 +63,13 @@ def time_calls() -> None:
 
 @torch.inference_mode()
 def measure_memory() -> None:
-    x = torch.randn(1, 4, device="mps")
-    weight = torch.randn(400, 4, device="mps")
-    shapes = [(m, n) for m in range(1, 251) for n in range(1, 401)]
-    for m, n in shapes[::97]:  # a kernel's trial needs launches that work
-        mps_ops.functional.linear(x.expand(m, 4), weight[:n])
+    x = torch.randn(250, 401, device="mps")
+    shapes = [(m, k) for m in range(1, 251) for k in range(1, 401)]
     unit = 1 if sys.platform == "darwin" else 1024
     print(f"\n{'distinct shapes':>15}{'peak MB':>10}{'plans held':>12}")
     with _launches_skipped():
-        for count, (m, n) in enumerate(shapes, start=1):
-            mps_ops.functional.linear(x.expand(m, 4), weight[:n])
+        for count, (m, k) in enumerate(shapes, start=1):
+            mps_ops.functional.linear(x[:m, :k], x[:4, :k])
             if count % 20_000 == 0:
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
                 print(f"{count:15}{peak:10.1f}{_C.plan_cache_statistics()['plans']:12}")

@@ -1,14 +1,13 @@
 """The operators as typed functions, with torch's argument names and the extras keyword-only."""
 
-from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch import Tensor
 
 from mps_ops.ops.linear import linear as _linear
-from mps_ops.runtime import private_torch as _private_torch
+from mps_ops.runtime.private_torch import fast_call as _fast_call
 
 __all__ = ["linear"]
 
-_bare_linear = _private_torch.bare_call(_linear)
+_call_linear = _fast_call(_linear)
 
 
 def linear(
@@ -23,10 +22,4 @@ def linear(
 
     The activation is "none", "relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
     """
-    out: Tensor
-    if is_grad_enabled() or is_compiling() or _private_torch.transform_is_active():
-        out = _linear(input, weight, bias, residual, activation)
-    else:
-        with _private_torch.below_autograd():  # no derivative can be wanted: skip that kernel
-            out = _bare_linear(input, weight, bias, residual, activation)
-    return out
+    return _call_linear(input, weight, bias, residual, activation)

@@ -116,7 +116,8 @@ _sum = Operator(
 
 def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
     """Undoes the broadcast of `shape` to the gradient's shape."""
-    padded = [1] * (grad.dim() - len(shape)) + list(shape)
-    axes = [axis for axis, size in enumerate(padded) if size == 1 and grad.shape[axis] != 1]
-    summed: Tensor = _sum(grad, axes) if axes else grad
-    return summed.view(shape)
+    leading = grad.dim() - len(shape)
+    broadcast = [leading + i for i, n in enumerate(shape) if n == 1 and grad.shape[leading + i] != 1]
+    axes = [*range(leading), *broadcast]
+    # Never a mere view: autograd would take it for a fresh tensor, and accumulate into it.
+    return _sum(grad, axes).view(shape) if axes else grad

@@ -96,7 +96,7 @@ def _admit(kernel: Kernel) -> None:
     if verdict.fault is None:
         _handles[kernel] = handle
     else:
-        _set_aside[kernel] = f"gave a wrong result: {verdict.fault}"
+        _set_aside[kernel] = (f"gave a wrong result: {verdict.fault}. To try it again, delete {verdicts.path_of(kernel)}")
 
 
 def _renew_lock() -> None:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
+from torch import is_grad_enabled, is_inference_mode_enabled
+from torch.compiler import is_dynamo_compiling
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
@@ -13,6 +15,7 @@ OpOverload = torch._ops.OpOverload
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_idle_guards: list[Any] = []
 _functorch_is_active = torch._C._are_functorch_transforms_active
 
 
@@ -29,6 +32,28 @@ def without_dispatch_key(name: str) -> Callable[[], AbstractContextManager[None]
 def bare_call(op: OpOverload) -> Callable[..., Any]:
     """The operator without the Python frame of OpOverload.__call__."""
     return op._op
+
+
+def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
+    """The operator, skipping our Python autograd kernel when no derivative can be wanted."""
+    bare = op._op
+
+    def call(*args: Any) -> Any:
+        if is_grad_enabled() or is_dynamo_compiling():
+            return op(*args)
+        if is_inference_mode_enabled() or transform_is_active():
+            return bare(*args)
+        # Making a guard takes a tenth of the whole call, so idle ones are used again.
+        try:
+            guard = _idle_guards.pop()
+        except IndexError:
+            guard = below_autograd()
+        with guard:
+            result = bare(*args)
+        _idle_guards.append(guard)
+        return result
+
+    return call
 
 
 def argument_types(op: OpOverload) -> list[Any]:

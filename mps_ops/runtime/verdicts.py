@@ -24,7 +24,7 @@ def load(kernel: Kernel) -> Verdict | None:
     """None if there is none, or if it is damaged: the trial then runs again."""
     subject = _subject(kernel)
     try:
-        stored = json.loads(_path(subject).read_text(encoding="utf-8"))
+        stored = json.loads(path_of(kernel).read_text(encoding="utf-8"))
         fault = stored.pop("fault")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
@@ -34,7 +34,7 @@ def load(kernel: Kernel) -> Verdict | None:
 def store(kernel: Kernel, verdict: Verdict) -> None:
     subject = _subject(kernel)
     with contextlib.suppress(OSError):  # a read-only cache costs a trial in each process
-        write_atomically(_path(subject), json.dumps({**subject, "fault": verdict.fault}, indent=2))
+        write_atomically(path_of(kernel), json.dumps({**subject, "fault": verdict.fault}, indent=2))
 
 
 def _subject(kernel: Kernel) -> dict[str, object]:
@@ -49,6 +49,7 @@ def _subject(kernel: Kernel) -> dict[str, object]:
     }
 
 
-def _path(subject: dict[str, object]) -> Path:
+def path_of(kernel: Kernel) -> Path:
+    subject = _subject(kernel)
     digest = hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]
     return settings.cache_folder() / "verdicts" / f"{subject['kernel']}-{digest}.json"

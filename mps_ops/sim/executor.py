@@ -186,7 +186,7 @@ def pipeline_thread_limit(limit: int) -> Iterator[None]:
 
 @contextmanager
 def kernels_skipped() -> Iterator[None]:
-    """Launches go through the shim, and do nothing. A new kernel would fail its trial."""
+    """This thread's launches go through the shim, and then do nothing."""
     native().sim_skip_kernels(True)
     try:
         yield

@@ -37,6 +37,7 @@ _OTHER_ATTRIBUTES = frozenset(
     {
         "kernel",
         "buffer",
+        "threadgroup",
         "host_name",
         "function_constant",
         "max_total_threads_per_threadgroup",

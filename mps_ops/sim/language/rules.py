@@ -122,7 +122,7 @@ def _pointers_without_address_space(program: Program) -> Iterator[MetalError]:
 
 
 def _is_bare_pointer(tokens: Tokens, type_name: int) -> bool:
-    """Whether a declaration or a cast starts with this type, then `*` or `&`, and names no space."""
+    """Whether a declaration or cast starts with this type and `*` or `&`, and names no space."""
     before = type_name - 1
     while tokens.text(before) in _QUALIFIERS or tokens.text(before) == "unsigned":
         before -= 1

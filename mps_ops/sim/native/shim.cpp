@@ -37,7 +37,7 @@ thread_local std::string last_error;
 std::mutex faults_mutex;
 std::map<std::string, Fault> faults;
 std::atomic<bool> has_faults = false;
-std::atomic<bool> skipping_kernels = false;
+thread_local bool skipping_kernels = false;  // not for trials, which have their own thread
 
 // Guarded by the queue.
 bool encoding = false;

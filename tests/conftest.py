@@ -1,0 +1,42 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+import mps_ops
+
+os.environ["MPS_OPS_STRICT"] = "1"  # a test that passes through a fallback proves nothing
+mps_ops.sim.enable(checked=True)
+torch.set_num_threads(1)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fallbacks_allowed(monkeypatch):
+    monkeypatch.setenv("MPS_OPS_STRICT", "0")
+
+
+@pytest.fixture
+def simulate():
+    """Changes the simulator's chip or checks, for one test."""
+    yield lambda chip="M1", checked=True: mps_ops.sim.enable(chip, checked)
+    mps_ops.sim.enable(checked=True)
+
+
+@pytest.fixture
+def untried_kernels(monkeypatch, tmp_path):
+    """As in a first run on a new machine. The simulator's builds stay where they are."""
+    from mps_ops.runtime import kernels
+
+    monkeypatch.setenv("MPS_OPS_CACHE", str(tmp_path))
+    kernels.forget_all()
+    yield tmp_path
+    kernels.forget_all()

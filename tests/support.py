@@ -1,0 +1,94 @@
+"""Operands that are hard to get right, and the float64 reference."""
+
+import math
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mps_ops
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# For results of order 1: one unit in the last place, or what float32 sums lose.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+needs_simulator = pytest.mark.skipif(sys.platform == "darwin", reason="tests the simulator itself")
+
+
+def fence(values, margin=1, order=None):
+    """`values` on mps, inside NaNs. `order` lists its axes in memory, outermost first."""
+    order = list(range(values.dim()) if order is None else order)
+    stored = values.permute(order)
+    if values.dim() == 0:
+        return torch.stack([values * math.nan, values, values * math.nan]).to("mps")[1]
+    whole = F.pad(stored, (margin, margin), value=math.nan).to("mps")
+    inner = whole.narrow(-1, margin, stored.shape[-1])
+    return inner.permute([order.index(axis) for axis in range(values.dim())])
+
+
+def fenced(*shape, dtype=torch.float32, scale=1.0, margin=1, order=None):
+    """Normal values. A margin of 8 keeps rows aligned for vector loads, if their length does."""
+    return fence((torch.randn(shape) * scale).to(dtype), margin, order)
+
+
+def weights(n, k, **options):
+    """Scaled so that results are of order 1."""
+    return fenced(n, k, scale=max(k, 1) ** -0.5, **options)
+
+
+def exact(tensor):
+    return None if tensor is None else tensor.detach().cpu().double()
+
+
+def reference_linear(input, weight, bias=None, residual=None, activation="none"):
+    summed = input @ weight.t()
+    for addend in bias, residual:
+        summed = summed if addend is None else summed + addend
+    return ACTIVATIONS[activation](summed)
+
+
+def assert_matches(actual, expected, roundings=1):
+    """`roundings` counts the times that a value was stored in the dtype on its way."""
+    tolerance = roundings * TOLERANCE[actual.dtype]
+    assert actual.is_mps
+    torch.testing.assert_close(exact(actual), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def check_linear(input, weight, bias=None, residual=None, activation="none"):
+    """Returns the launches."""
+    with mps_ops.trace() as trace:
+        actual = torch.ops.mps_ops.linear(input, weight, bias, residual, activation)
+    assert not trace.fallbacks
+    assert actual.is_contiguous()
+    assert actual.dtype == input.dtype
+    assert_matches(actual, reference_linear(*map(exact, (input, weight, bias, residual)), activation))
+    return trace.launches
+
+
+def run_python(code, *, simulated=True, check=True, **environment):
+    """In a fresh process, with torch and mps_ops imported."""
+    start = "import torch, mps_ops\n" + "mps_ops.sim.enable(checked=True)\n" * simulated
+    finished = subprocess.run(
+        [sys.executable, "-c", start + textwrap.dedent(code)],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert not check or finished.returncode == 0, finished.stderr
+    return finished

@@ -1,0 +1,88 @@
+"""Other projects' Metal kernels, as they ship them, for tests and benchmarks."""
+
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._cpp_embed_headers import _embed_headers
+
+from mps_ops.codegen.assembly import METAL_TYPES
+from tools.wheels import macos_wheel
+
+MLX = "mlx-metal==0.32.5"
+_MLX_KERNELS = "mlx/backend/metal/kernels"
+STEEL_HEADERS = ("bf16.h", "complex.h", "steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_fused.h")
+
+
+class SteelTile(NamedTuple):
+    m: int
+    n: int
+    k: int
+    simdgroups_m: int
+    simdgroups_n: int
+
+
+class SteelGemm(NamedTuple):
+    """x @ w.T. Its buffers are x, w, None, out and the parameters."""
+
+    source: str
+    constants: dict[int, int]
+    parameters: bytes
+    groups: tuple[int, int, int]
+    group_size: tuple[int, int, int]
+
+
+def with_mlx_headers(text: str, *headers: str, include: Path | None = None) -> str:
+    include = include or macos_wheel(MLX) / "mlx" / "include"
+    lines = [f'#include "{_MLX_KERNELS}/{header}"\n' for header in headers]
+    return _embed_headers(lines, [include], set()) + text
+
+
+def steel_gemm(
+    m: int, n: int, k: int, dtype: torch.dtype, tile: SteelTile, swizzle_log: int = 0
+) -> SteelGemm:
+    kernel = f"gemm<{METAL_TYPES[dtype]}, {', '.join(map(str, tile))}, false, true, float>"
+    instantiation = f'template [[host_name("steel")]] [[kernel]] decltype({kernel}) {kernel};'
+    across, down = -(-n // tile.n), -(-m // tile.m)
+    no_batch_and_no_addend = {10: 0, 100: 0, 110: 0}
+    aligned = {200: m % tile.m == 0, 201: n % tile.n == 0, 202: k % tile.k == 0}
+    return SteelGemm(
+        with_mlx_headers(instantiation, *STEEL_HEADERS),
+        {**no_batch_and_no_addend, **aligned},
+        # steel::GEMMParams
+        struct.pack("8i3q3i4x", m, n, k, k, k, n, across, down, 0, 0, 0, swizzle_log, k // tile.k, 0),
+        (across << swizzle_log, -(-down >> swizzle_log), 1),
+        (32, tile.simdgroups_n, tile.simdgroups_m),
+    )
+
+
+class TinygradKernel(NamedTuple):
+    source: str
+    name: str
+    buffers: list[Any]  # tinygrad's, in the kernel's order
+    groups: tuple[int, ...]
+    group_size: tuple[int, ...]
+
+
+def tinygrad_kernels(result: Any) -> list[TinygradKernel]:
+    """What tinygrad would launch on an M1 to compute this tinygrad.Tensor."""
+    from tinygrad.codegen import to_program
+    from tinygrad.codegen.opt import tc
+    from tinygrad.helpers import Target
+    from tinygrad.renderer.cstyle import CStyleLanguage, MetalRenderer
+
+    # Its constructor would also load Apple's compiler.
+    renderer = MetalRenderer.__new__(MetalRenderer)
+    CStyleLanguage.__init__(renderer, Target("METAL", arch="Apple7"))
+    renderer.tensor_cores = tc.metal
+
+    kernels = []
+    for call in result.schedule_linear().src:
+        ast, *buffers = call.src
+        program = to_program(ast, renderer)
+        source = next(each.arg for each in program.src if each.op.name == "SOURCE")
+        info = program.arg
+        used = [buffers[index].buffer for index in info.globals]
+        kernels.append(TinygradKernel(source, info.function_name, used, *info.launch_dims({})))
+    return kernels
