@@ -66,7 +66,9 @@ def assert_matches(actual, expected, roundings=1):
     """`roundings` counts the times that a value was stored in the dtype on its way."""
     tolerance = roundings * TOLERANCE[actual.dtype]
     assert actual.is_mps
-    torch.testing.assert_close(exact(actual), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    torch.testing.assert_close(
+        exact(actual), expected, rtol=tolerance, atol=tolerance, equal_nan=True
+    )
 
 
 def check_linear(input, weight, bias=None, residual=None, activation="none"):
@@ -76,7 +78,9 @@ def check_linear(input, weight, bias=None, residual=None, activation="none"):
     assert not trace.fallbacks
     assert actual.is_contiguous()
     assert actual.dtype == input.dtype
-    assert_matches(actual, reference_linear(*map(exact, (input, weight, bias, residual)), activation))
+    assert_matches(
+        actual, reference_linear(*map(exact, (input, weight, bias, residual)), activation)
+    )
     return trace.launches
 
 

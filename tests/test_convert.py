@@ -11,7 +11,9 @@ import mps_ops
 
 
 def small_model():
-    return nn.Sequential(nn.Linear(4, 8), nn.Sequential(nn.Tanh(), nn.Linear(8, 8)), nn.Linear(8, 2))
+    return nn.Sequential(
+        nn.Linear(4, 8), nn.Sequential(nn.Tanh(), nn.Linear(8, 8)), nn.Linear(8, 2)
+    )
 
 
 def converted_names(model):
@@ -114,7 +116,9 @@ def test_a_pretrained_transformer():
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     sentences = ["A tiled kernel multiplies two matrices.", "It rains."]
-    batch = transformers.AutoTokenizer.from_pretrained(name)(sentences, padding=True, return_tensors="pt")
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        sentences, padding=True, return_tensors="pt"
+    )
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).eval()
     with torch.inference_mode():
         expected = copy.deepcopy(model).double()(**batch)
@@ -124,6 +128,6 @@ def test_a_pretrained_transformer():
 
     assert not trace.fallbacks
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    assert sum("linear" == launch.op for launch in trace.launches) >= len(layers) == 37
+    assert sum(launch.op == "linear" for launch in trace.launches) >= len(layers) == 37
     for output in "last_hidden_state", "pooler_output":
         torch.testing.assert_close(exact(actual[output]), expected[output], rtol=0, atol=1e-4)

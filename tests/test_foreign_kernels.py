@@ -7,6 +7,8 @@ from support import assert_matches, each_dtype, exact, fenced, needs_simulator, 
 
 from tools import peers
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*needs Metal 4.0:SyntaxWarning")
+
 
 def dispatch(kernel, buffers, groups, group_size):
     threads = [count * size for count, size in zip(groups, group_size, strict=True)]
@@ -20,15 +22,18 @@ def run_tinygrad(function, *inputs):
     dtype = getattr(tinygrad.dtypes, str(inputs[0].dtype)[6:])
     placeholders = [tinygrad.Tensor.empty(*x.shape, dtype=dtype, device="NULL") for x in inputs]
     memory = {each.uop.buffer: x for each, x in zip(placeholders, inputs, strict=True)}
-    result = function(*placeholders).contiguous()
-    kernels = peers.tinygrad_kernels(result)
+    with tinygrad.Context(DEV="NULL"):
+        result = function(*placeholders).contiguous()
+        kernels = peers.tinygrad_kernels(result)
     for kernel in kernels:
         for buffer in kernel.buffers:
             blank_dtype = torch.float32 if buffer.dtype.itemsize == 4 else inputs[0].dtype
             blank = torch.full((buffer.size,), torch.nan, dtype=blank_dtype, device="mps")
             memory.setdefault(buffer, blank)
         compiled = getattr(torch.mps.compile_shader(kernel.source), kernel.name)
-        dispatch(compiled, [memory[each] for each in kernel.buffers], kernel.groups, kernel.group_size)
+        dispatch(
+            compiled, [memory[each] for each in kernel.buffers], kernel.groups, kernel.group_size
+        )
     return memory[result.uop.buffer].view(result.shape), "".join(each.source for each in kernels)
 
 
@@ -58,8 +63,10 @@ using Steel = mlx::steel::GEMMKernel<TYPE, TYPE, 32, 32, 16, 2, 2, false, true, 
 
 kernel void steel(const device TYPE* a, const device TYPE* b, device TYPE* out,
                   const constant mlx::steel::GEMMParams* params,
-                  uint lane [[thread_index_in_simdgroup]], uint simd [[simdgroup_index_in_threadgroup]],
-                  uint3 group [[threadgroup_position_in_grid]], uint3 local [[thread_position_in_threadgroup]]) {
+                  uint lane [[thread_index_in_simdgroup]],
+                  uint simd [[simdgroup_index_in_threadgroup]],
+                  uint3 group [[threadgroup_position_in_grid]],
+                  uint3 local [[thread_position_in_threadgroup]]) {
   threadgroup TYPE tile_a[Steel::tgp_mem_size_a];
   threadgroup TYPE tile_b[Steel::tgp_mem_size_b];
   Steel::run(a, b, out, params, tile_a, tile_b, lane, simd, group, local);
@@ -70,13 +77,18 @@ kernel void steel(const device TYPE* a, const device TYPE* b, device TYPE* out,
 def steel_operands(m, n, k, dtype, gemm):
     parameters = torch.frombuffer(bytearray(gemm.parameters), dtype=torch.uint8).to("mps")
     out = torch.full((m, n), torch.nan, dtype=dtype, device="mps")
-    return fenced(m, k, dtype=dtype, margin=0), weights(n, k, dtype=dtype, margin=0), out, parameters
+    return (
+        fenced(m, k, dtype=dtype, margin=0),
+        weights(n, k, dtype=dtype, margin=0),
+        out,
+        parameters,
+    )
 
 
 def test_mlxs_steel_gemm_through_compile_shader():
     gemm = peers.steel_gemm(45, 70, 37, torch.float32, peers.SteelTile(32, 32, 16, 2, 2))
     wrapper = STEEL_WITHOUT_FUNCTION_CONSTANTS.replace("TYPE", "float")
-    library = torch.mps.compile_shader(peers.with_mlx_headers(wrapper, *peers.STEEL_HEADERS[:-1]))
+    library = torch.mps.compile_shader(peers.with_steel(wrapper))
     x, w, out, parameters = steel_operands(45, 70, 37, torch.float32, gemm)
     dispatch(library.steel, [x, w, out, parameters], gemm.groups, gemm.group_size)
     assert_matches(out, exact(x) @ exact(w).t())
@@ -91,7 +103,8 @@ def test_mlxs_fused_steel_gemm(m, n, k, dtype):
     gemm = peers.steel_gemm(m, n, k, dtype, peers.SteelTile(64, 64, 16, 2, 2))
     x, w, out, parameters = steel_operands(m, n, k, dtype, gemm)
     kernel = ShaderLibrary(gemm.source, gemm.constants).steel
-    dispatch(kernel, [x, w, x, out, parameters], gemm.groups, gemm.group_size)
+    unused = fenced(16, margin=0)  # for the addend and its parameters
+    dispatch(kernel, [x, w, unused, out, parameters, unused], gemm.groups, gemm.group_size)
     assert_matches(out, exact(x) @ exact(w).t())
 
 
@@ -104,7 +117,9 @@ INDUCTOR_GRAPHS = {
     "softmax": lambda x, y: (x + y).softmax(-1),
     "layer norm": lambda x, y: F.layer_norm(x + y, x.shape[-1:]),
     "argmax": lambda x, y: x.argmax(-1).to(x.dtype),
-    "gather and scatter": lambda x, y: x.index_add(0, (y[:, 0] > 0).long(), y[(x[:, 0] > 0).long()]),
+    "gather and scatter": lambda x, y: x.index_add(
+        0, (y[:, 0] > 0).long(), y[(x[:, 0] > 0).long()]
+    ),
 }
 
 
@@ -112,7 +127,11 @@ INDUCTOR_GRAPHS = {
     ("name", "dtype", "columns"),
     [(name, torch.float32, 77) for name in INDUCTOR_GRAPHS]
     + [(name, torch.float32, 2500) for name in ("row sum", "softmax", "layer norm")]
-    + [(name, dtype, 77) for name in ("pointwise", "softmax") for dtype in (torch.half, torch.bfloat16)],
+    + [
+        (name, dtype, 77)
+        for name in ("pointwise", "softmax")
+        for dtype in (torch.half, torch.bfloat16)
+    ],
     ids=str,
 )
 def test_inductors_kernels(name, dtype, columns):

@@ -37,7 +37,9 @@ def test_the_whole_epilogue_is_one_launch(activation, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("margin", [1, 8], ids=["unaligned", "aligned"])
-@pytest.mark.parametrize(("x_order", "w_order"), list(itertools.product([(0, 1), (1, 0)], repeat=2)))
+@pytest.mark.parametrize(
+    ("x_order", "w_order"), list(itertools.product([(0, 1), (1, 0)], repeat=2))
+)
 def test_either_orientation_is_read_in_place(x_order, w_order, margin, dtype):
     x = fenced(72, 40, dtype=dtype, margin=margin, order=x_order)
     w = weights(136, 40, dtype=dtype, margin=margin, order=w_order)
@@ -190,7 +192,9 @@ def test_functional_takes_torchs_names_and_keyword_extras():
     expected = linear(x, w, b, r, "silu").cpu()
     for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
         with mode():
-            out = mps_ops.functional.linear(input=x, weight=w, bias=b, residual=r, activation="silu")
+            out = mps_ops.functional.linear(
+                input=x, weight=w, bias=b, residual=r, activation="silu"
+            )
         assert torch.equal(out.cpu(), expected)
     with pytest.raises(TypeError):
         mps_ops.functional.linear(x, w, b, r)

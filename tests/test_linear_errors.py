@@ -22,7 +22,12 @@ BAD_CALLS = {
     r"input of shape \(\)": lambda: (ones(), ones(5, 1)),
     r"weight of shape \(2, 5, 8\)": lambda: (ones(4, 8), ones(2, 5, 8)),
     r"bias of shape \(4,\) .* \(4, 5\)": lambda: (ones(4, 8), ones(5, 8), ones(4)),
-    r"residual of shape \(2, 4, 5\) .* \(4, 5\)": lambda: (ones(4, 8), ones(5, 8), None, ones(2, 4, 5)),
+    r"residual of shape \(2, 4, 5\) .* \(4, 5\)": lambda: (
+        ones(4, 8),
+        ones(5, 8),
+        None,
+        ones(2, 4, 5),
+    ),
     "input is on mps.* weight is on cpu": lambda: (ones(4, 8), ones(5, 8, device="cpu")),
     "input is on cpu and weight is on mps": lambda: (ones(4, 8, device="cpu"), ones(5, 8)),
     "bias is on cpu": lambda: (ones(4, 8), ones(5, 8), ones(5, device="cpu")),
@@ -45,7 +50,9 @@ def test_an_error_names_the_values_and_the_next_call_works(message, training):
 @pytest.mark.parametrize("device", ["mps", "cpu", "meta"])
 @pytest.mark.parametrize("name", ["swish", "", "GELU", "relu\n#define x", "gélu"])
 def test_unknown_activation(name, device):
-    with pytest.raises(ValueError, match="unknown activation .* expected one of none, relu") as error:
+    with pytest.raises(
+        ValueError, match=r"unknown activation .* expected one of none, relu"
+    ) as error:
         linear(ones(4, 8, device=device), ones(5, 8, device=device), activation=name)
     assert repr(name) in str(error.value)
 
@@ -72,7 +79,7 @@ def test_strict_refuses_a_fallback_even_from_the_cache(monkeypatch):
     monkeypatch.setenv("MPS_OPS_STRICT", "0")
     linear(x, w)
     monkeypatch.setenv("MPS_OPS_STRICT", "1")
-    with pytest.raises(RuntimeError, match="MPS_OPS_STRICT .* 7 separate axes"):
+    with pytest.raises(RuntimeError, match=r"MPS_OPS_STRICT .* 7 separate axes"):
         linear(x, w)
 
 

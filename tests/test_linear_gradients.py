@@ -28,7 +28,9 @@ def check_gradients(operands, activation="none", upstream=None, roundings=1):
         upstream = fenced(*out.shape, dtype=out.dtype, scale=max(out.numel(), 1) ** -0.25)
     with mps_ops.trace() as backward:
         actual = torch.autograd.grad(out, ours, upstream)
-    expected = torch.autograd.grad(reference_linear(*theirs, activation=activation), theirs, exact(upstream))
+    expected = torch.autograd.grad(
+        reference_linear(*theirs, activation=activation), theirs, exact(upstream)
+    )
     for got, wanted in zip(actual, expected, strict=True):
         assert_matches(got, wanted, roundings)
     return forward.launches, backward.launches
@@ -123,7 +125,9 @@ def gradient_penalty(function, operands):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_double_backward(activation):
-    ours = [each.requires_grad_() for each in (fenced(2, 3, 4), weights(5, 4), fenced(5), fenced(3, 5))]
+    ours = [
+        each.requires_grad_() for each in (fenced(2, 3, 4), weights(5, 4), fenced(5), fenced(3, 5))
+    ]
     actual = gradient_penalty(lambda *args: linear(*args, activation), ours)
     theirs = [exact(each).requires_grad_() for each in ours]
     expected = gradient_penalty(lambda *args: reference_linear(*args, activation), theirs)
@@ -134,7 +138,9 @@ def test_double_backward(activation):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_formulas_pass_gradcheck_on_the_cpu(activation):
-    operands = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((2, 3), (4, 3), (4,))]
+    operands = [
+        torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((2, 3), (4, 3), (4,))
+    ]
     assert torch.autograd.gradcheck(lambda *args: linear(*args, None, activation), operands)
     assert torch.autograd.gradgradcheck(lambda *args: linear(*args, None, activation), operands)
 
@@ -187,7 +193,9 @@ def test_transforms_are_right_and_show_as_fallbacks(name, function, fallbacks_al
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     x, w = fenced(3, 4).requires_grad_(), weights(5, 4)
-    out = torch.utils.checkpoint.checkpoint(linear, x, w, None, None, "gelu", use_reentrant=reentrant)
+    out = torch.utils.checkpoint.checkpoint(
+        linear, x, w, None, None, "gelu", use_reentrant=reentrant
+    )
     out.sum().backward()
     precise = exact(x).requires_grad_()
     reference_linear(precise, exact(w), activation="gelu").sum().backward()

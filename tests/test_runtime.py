@@ -101,7 +101,7 @@ def test_threads_on_cold_caches():
             generator = torch.Generator().manual_seed(offset)
             for i in range(100):
                 dtype = [torch.float32, torch.float16, torch.bfloat16][(i + offset) % 3]
-                x, w = (torch.randint(-2, 3, (rows, 16), generator=generator) for rows in (i + 1, 8))
+                x, w = (torch.randint(-2, 3, (n, 16), generator=generator) for n in (i + 1, 8))
                 weight = w.to("mps", dtype).requires_grad_()
                 out = torch.ops.mps_ops.linear(x.to("mps", dtype), weight)
                 assert torch.equal(out.cpu().long(), x @ w.t())

@@ -42,7 +42,12 @@ def test_pytorchs_samples_for_linear(dtype):
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0)])
 @pytest.mark.parametrize("activation", ["none", "gelu"])
 def test_opcheck(activation, order):
-    operands = fenced(2, 3, 4, margin=0, order=order), weights(5, 4, margin=0), fenced(5), fenced(3, 1)
+    operands = (
+        fenced(2, 3, 4, margin=0, order=order),
+        weights(5, 4, margin=0),
+        fenced(5),
+        fenced(3, 1),
+    )
     # Its autograd test takes no mps tensors, so that one runs on the CPU.
     on_mps = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
     for device, tests in ("mps", on_mps), ("cpu", ("test_autograd_registration",)):
@@ -89,7 +94,9 @@ def test_autocast_on_the_cpu():
     with torch.autocast("cpu"):
         ours, stock = linear(x, w), F.linear(x, w)
     assert torch.equal(ours, stock)
-    torch.testing.assert_close(torch.autograd.grad(ours.sum(), w), torch.autograd.grad(stock.sum(), w))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours.sum(), w), torch.autograd.grad(stock.sum(), w)
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -1,7 +1,6 @@
 """Other projects' Metal kernels, as they ship them, for tests and benchmarks."""
 
 import struct
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,9 @@ from tools.wheels import macos_wheel
 
 MLX = "mlx-metal==0.32.5"
 _MLX_KERNELS = "mlx/backend/metal/kernels"
-STEEL_HEADERS = ("bf16.h", "complex.h", "steel/gemm/gemm.h", "steel/gemm/kernels/steel_gemm_fused.h")
+STEEL_HEADERS = ("bf16.h", "complex.h", "steel/gemm/gemm.h")
+# MLX's utils.h has this, but needs Apple's private builtins. Only a batched GEMM would call it.
+_BATCH_HELPER = "long elem_to_loc(uint, const constant int*, const constant long*, int);"
 
 
 class SteelTile(NamedTuple):
@@ -33,10 +34,12 @@ class SteelGemm(NamedTuple):
     group_size: tuple[int, int, int]
 
 
-def with_mlx_headers(text: str, *headers: str, include: Path | None = None) -> str:
-    include = include or macos_wheel(MLX) / "mlx" / "include"
-    lines = [f'#include "{_MLX_KERNELS}/{header}"\n' for header in headers]
-    return _embed_headers(lines, [include], set()) + text
+def with_steel(*lines: str) -> str:
+    """The lines, after MLX's headers. Their own includes of MLX's headers are pasted in too."""
+    includes = [f'#include "{_MLX_KERNELS}/{header}"' for header in STEEL_HEADERS]
+    folder = macos_wheel(MLX) / "mlx" / "include"
+    spaced = [piece for line in (*includes, *lines) for piece in (line, "\n")]
+    return _embed_headers(spaced, [folder], set())
 
 
 def steel_gemm(
@@ -44,14 +47,17 @@ def steel_gemm(
 ) -> SteelGemm:
     kernel = f"gemm<{METAL_TYPES[dtype]}, {', '.join(map(str, tile))}, false, true, float>"
     instantiation = f'template [[host_name("steel")]] [[kernel]] decltype({kernel}) {kernel};'
+    entry_point = f'#include "{_MLX_KERNELS}/steel/gemm/kernels/steel_gemm_fused.h"'
     across, down = -(-n // tile.n), -(-m // tile.m)
     no_batch_and_no_addend = {10: 0, 100: 0, 110: 0}
     aligned = {200: m % tile.m == 0, 201: n % tile.n == 0, 202: k % tile.k == 0}
     return SteelGemm(
-        with_mlx_headers(instantiation, *STEEL_HEADERS),
+        with_steel(_BATCH_HELPER, entry_point, instantiation),
         {**no_batch_and_no_addend, **aligned},
         # steel::GEMMParams
-        struct.pack("8i3q3i4x", m, n, k, k, k, n, across, down, 0, 0, 0, swizzle_log, k // tile.k, 0),
+        struct.pack(
+            "8i3q3i4x", m, n, k, k, k, n, across, down, 0, 0, 0, swizzle_log, k // tile.k, 0
+        ),
         (across << swizzle_log, -(-down >> swizzle_log), 1),
         (32, tile.simdgroups_n, tile.simdgroups_m),
     )

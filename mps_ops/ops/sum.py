@@ -117,7 +117,9 @@ _sum = Operator(
 def sum_to_shape(grad: Tensor, shape: Sequence[int]) -> Tensor:
     """Undoes the broadcast of `shape` to the gradient's shape."""
     leading = grad.dim() - len(shape)
-    broadcast = [leading + i for i, n in enumerate(shape) if n == 1 and grad.shape[leading + i] != 1]
+    broadcast = [
+        leading + i for i, n in enumerate(shape) if n == 1 and grad.shape[leading + i] != 1
+    ]
     axes = [*range(leading), *broadcast]
     # Never a mere view: autograd would take it for a fresh tensor, and accumulate into it.
     return _sum(grad, axes).view(shape) if axes else grad

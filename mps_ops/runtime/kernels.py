@@ -96,7 +96,8 @@ def _admit(kernel: Kernel) -> None:
     if verdict.fault is None:
         _handles[kernel] = handle
     else:
-        _set_aside[kernel] = (f"gave a wrong result: {verdict.fault}. To try it again, delete {verdicts.path_of(kernel)}")
+        remedy = f"To try it again, delete {verdicts.path_of(kernel)}"
+        _set_aside[kernel] = f"gave a wrong result: {verdict.fault}. {remedy}"
 
 
 def _renew_lock() -> None:

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
-from torch.compiler import is_dynamo_compiling
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload

@@ -10,10 +10,16 @@ _ALREADY_CONST = ("const", "constexpr")
 
 def erase_address_spaces(program: Program, editor: Editor) -> None:
     tokens = program.tokens
+    after_constructors = {
+        tokens.after(member.parameters)
+        for record in program.declarations
+        for member in record.members
+        if member.parameters and tokens.text(member.parameters - 1) == tokens.text(record.start + 1)
+    }
     for index, text in enumerate(tokens.texts):
         if text in ADDRESS_SPACES and editor.texts[index] == text:
             read_only = text == "constant" and not _is_const(tokens, index)
-            editor.texts[index] = "const" if read_only else ""
+            editor.texts[index] = "const" if read_only and index not in after_constructors else ""
 
 
 def _is_const(tokens: Tokens, index: int) -> bool:

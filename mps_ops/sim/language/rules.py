@@ -51,7 +51,7 @@ def check_tokens(program: Program) -> None:
         *_unqualified_methods(program),
     ]
     if errors:
-        raise MetalError("\n".join(dict.fromkeys(map(str, errors))))
+        raise MetalError("\n".join(list(dict.fromkeys(map(str, errors)))[:5]))
 
 
 def _forbidden_words(tokens: Tokens) -> Iterator[MetalError]:

@@ -5,6 +5,7 @@ in copying a struct out of device memory, we drop the complaint.
 """
 
 import re
+import warnings
 from collections.abc import Mapping
 
 from mps_ops.sim import toolchain
@@ -52,15 +53,18 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
     has_methods_for_other_spaces = _erase_method_spaces(program, editor)
     flags = [*_FLAGS, f"-D__METAL_VERSION__={program.metal_version}"]
     if program.metal_version < 400:
-        flags.append("-Werror=pre-c++17-compat")
+        flags.append("-Wpre-c++17-compat")
 
     errors = []
+    too_new = []
     dropped_one = False
     output = toolchain.run_clang(_as_cxx(program, editor, constants), flags)
     for diagnostic in _DIAGNOSTIC.split(output):
         place, _, message = diagnostic.partition(": ")
         if message.startswith("warning: lambda expressions") and program.metal_version < 320:
             errors.append(f"{place}: error: lambdas need Metal 3.2, and macOS 14 has 3.1\n")
+        elif "[-Wpre-c++17-compat]" in message:
+            too_new.append(f"{place}: C++17 needs Metal 4.0: {message.splitlines()[0]}")
         elif not message.startswith(("error", "fatal error")):
             continue
         elif not pedantic and (
@@ -71,8 +75,10 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
             dropped_one = True
         else:
             errors.append(diagnostic)
-    if errors:
-        raise MetalError("".join(errors[:3]).strip())
+    if errors or (too_new and pedantic):
+        raise MetalError(("".join(errors[:3]) or too_new[0]).strip())
+    if too_new:  # Apple's compiler only warns, and MLX relies on that
+        warnings.warn(too_new[0], SyntaxWarning, stacklevel=1)
 
 
 def _as_cxx(program: Program, editor: Editor, constants: Mapping[int, int]) -> str:
