@@ -27,7 +27,8 @@ def convert(
     skipped = _skipped_modules(model, [skip] if isinstance(skip, str | type) else list(skip))
     converted = 0
     for name, module in model.named_modules():
-        if not isinstance(module, tuple(REPLACEMENTS)) or type(module) in REPLACEMENTS.values():
+        kind = type(module)
+        if not issubclass(kind, tuple(REPLACEMENTS)) or kind in REPLACEMENTS.values():
             continue
         if reason := "it is in skip" if id(module) in skipped else _obstacle(module):
             settings.debug(settings.LAUNCHES, f"convert left {name or 'the model'}: {reason}")

@@ -178,7 +178,8 @@ _linear_for_training = Operator(
 
 
 def _outer_sum_reference(left: Tensor, right: Tensor) -> Tensor:
-    return torch.atleast_2d(left).flatten(0, -2).t() @ torch.atleast_2d(right).flatten(0, -2)
+    left, right = (torch.atleast_2d(each).flatten(0, -2) for each in (left, right))
+    return left.t() @ right
 
 
 def _plan_outer_sum(plan: Plan, out: Spec, left: Spec, right: Spec) -> None:

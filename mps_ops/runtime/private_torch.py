@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 _idle_guards: list[Any] = []
 _functorch_is_active = torch._C._are_functorch_transforms_active
 
@@ -57,7 +57,7 @@ def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
 
 
 def argument_types(op: OpOverload) -> list[Any]:
-    return [argument.real_type for argument in op._schema.arguments]  # type: ignore[attr-defined]
+    return [argument.real_type for argument in op._schema.arguments]
 
 
 def argument_defaults(op: OpOverload) -> tuple[Any, ...]:

@@ -55,7 +55,7 @@ class _Binding(ctypes.Structure):
 def native() -> ctypes.CDLL:
     library = ctypes.CDLL(str(build.native_library()))
     library.torch_exception_get_what_without_backtrace.restype = c_char_p
-    library.sim_set_compiler(_compile_for_launcher)
+    library.sim_set_compiler(_COMPILER)
     return library
 
 
@@ -133,7 +133,6 @@ def launch(
     check_status(native().sim_launch(kernel, array(_Binding, bindings), count, *extents))
 
 
-@ctypes.CFUNCTYPE(c_void_p, c_char_p, c_char_p, c_void_p, c_size_t)
 def _compile_for_launcher(source: bytes, name: bytes, error: int, capacity: int) -> int | None:
     try:
         return _launcher_library(source).load(name.decode()).value
@@ -143,6 +142,11 @@ def _compile_for_launcher(source: bytes, name: bytes, error: int, capacity: int)
         message = str(failure).encode()[: capacity - 1] + b"\0"
         ctypes.memmove(error, message, len(message))
     return None
+
+
+_COMPILER = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_char_p, c_void_p, c_size_t)(
+    _compile_for_launcher
+)
 
 
 def _launcher_library(source: bytes) -> Library:
