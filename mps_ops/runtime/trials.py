@@ -50,7 +50,7 @@ def _run_trial(kernel: Kernel, handle: int) -> str | None:
     # A kernel that faults raises nothing, and leaves its output as it was.
     blanks = [torch.full(spec.shape, math.nan, dtype=spec.dtype) for spec in plan.allocations]
     slots = [_to_device(tensor) for tensor in (*trial.inputs, *blanks)]
-    _replay(NativePlan(launches=native_launches(plan, {kernel: handle}.__getitem__)), slots)
+    replay(NativePlan(launches=native_launches(plan, {kernel: handle}.__getitem__)), slots)
 
     for output, expected in zip(outputs, trial.expected, strict=True):
         # Not torch.mps.synchronize(), which goes around torch's queue.
@@ -73,7 +73,7 @@ def _to_device(tensor: torch.Tensor) -> torch.Tensor:
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _replay(plan: NativePlan, slots: list[torch.Tensor]) -> None:
+def replay(plan: NativePlan, slots: list[torch.Tensor]) -> None:
     ticket = next(_tickets)
     _waiting_plans[ticket] = plan
     try:

@@ -1,0 +1,88 @@
+"""mps-ops demo and mps-ops doctor."""
+
+import json
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from support import needs_simulator, run_python
+
+from mps_ops.cli import main
+from mps_ops.runtime import device
+
+
+def test_demo():
+    finished = subprocess.run(
+        [sys.executable, "-m", "mps_ops", "demo"], capture_output=True, text=True, check=True
+    )
+    assert ("real GPU" if sys.platform == "darwin" else "simulated") in finished.stdout
+    assert "launches: 5, fallbacks: 0" in finished.stdout
+    assert float(finished.stdout.split()[-1]) < 1e-5
+
+
+def test_doctor(capsys):
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr()
+    assert device.required_device().name in printed.out
+    assert "checking" in printed.err
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["ok"]
+    assert {"torch", "mps_ops", "python", "system"} == set(report["versions"])
+    for family in report["families"]:
+        assert family["name"] in printed.out
+        assert len(family["checks"]) == (0 if family["unavailable"] else 3)
+
+
+@needs_simulator
+def test_doctor_names_a_failing_kernel(capsys, untried_kernels):
+    from mps_ops.sim import executor
+
+    with executor.planted_fault("dispatch", "", kernel="copy_half"):
+        assert main(["doctor"]) == 1
+        assert "copy_half: 665 of 665 values are off" in capsys.readouterr().out
+        assert main(["doctor", "--json"]) == 1
+    assert not json.loads(capsys.readouterr().out)["ok"]
+
+
+def test_an_intel_mac(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    assert main(["doctor"]) == 1
+    assert capsys.readouterr().err.endswith("but this one is for Intel.\n")
+    assert main(["doctor", "--json"]) == 1
+    assert "Intel" in json.loads(capsys.readouterr().out)["problem"]
+
+
+def test_an_old_macos(capsys, monkeypatch):
+    monkeypatch.setattr(device, "_current", replace(device.current_device(), macos_version=(13, 6)))
+    assert main(["doctor"]) == 1
+    assert capsys.readouterr().err == "mps_ops needs macOS 14 or newer, but this is macOS 13.\n"
+
+
+def test_an_old_torch():
+    code = """if True:
+        import sys, torch
+        torch.__version__ = type(torch.__version__)("2.10.0")
+        sys.argv = ["mps-ops", "doctor"]
+        import mps_ops.cli"""
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert finished.returncode == 1
+    assert finished.stderr == "mps_ops needs torch 2.11 or newer, but this is 2.10.0.\n"
+
+
+@needs_simulator
+def test_a_missing_compiler():
+    code = "from mps_ops.cli import main; raise SystemExit(main(['doctor']))"
+    finished = run_python(code, simulated=False, check=False, CXX="no-such-compiler")
+    assert finished.returncode == 1
+    (sentence,) = finished.stderr.splitlines()
+    assert "no C++ compiler" in sentence
+
+
+def test_no_command_shows_the_usage(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "demo" in capsys.readouterr().err
