@@ -118,7 +118,7 @@ def test_a_bad_verdict_outlives_the_process_until_a_new_trial(operands, favourit
     with fault, pytest.raises(RuntimeError, match="wrong result"):
         check_linear(*operands)
     kernels.forget_all()
-    with pytest.raises(RuntimeError, match="wrong result.*delete"):
+    with pytest.raises(RuntimeError, match=r"wrong result.*delete"):
         check_linear(*operands)
     assert kernels.run_trial(tried[0]) is None
     kernels.forget_all()

@@ -151,7 +151,8 @@ RULES = {
     "exceptions": (twins("throw 1", "", body="@;"), "no 'throw'"),
     "virtual functions": (twins("virtual", "", before="struct S { @ void f(); };"), "no 'virtual'"),
     "a lambda before 3.2": (twins("[] { return 1; }()", "1", body="out[0] = @;"), "Metal 3.2"),
-    "C++20": (twins("auto", "int", before="int same(@ x) { return x; }"), "C\\+\\+20"),
+    "C++20": (twins("consteval", "constexpr", before="@ int one() { return 1; }"), "C\\+\\+20"),
+    "an auto parameter": (twins("auto", "int", before="int same(@ x) { return x; }"), "C\\+\\+20"),
     "a name that is not ASCII": (twins("\u03c0", "pi", body="float @ = 3;"), "stray"),
 }
 

@@ -47,6 +47,7 @@ def check_tokens(program: Program) -> None:
         *_program_scope_variables(program),
         *_misplaced_threadgroup_variables(program),
         *_pointers_without_address_space(program),
+        *_auto_parameters(program),
         *_kernel_signatures(program),
         *_unqualified_methods(program),
     ]
@@ -143,6 +144,15 @@ def _is_bare_pointer(tokens: Tokens, type_name: int) -> bool:
     if tokens.text(before) == "<":
         return tokens.text(before - 1).endswith("_cast")
     return tokens.is_name(after + 1) or tokens.text(after + 1) == ")"
+
+
+def _auto_parameters(program: Program) -> Iterator[MetalError]:
+    """A feature of C++20 for which clang has no warning."""
+    tokens = program.tokens
+    for function in program.declarations:
+        if function.parameters and "auto" in tokens.between(tokens.inside(function.parameters)):
+            message = "an auto parameter needs C++20, which Metal lacks"
+            yield MetalError.at(tokens[function.parameters], message)
 
 
 def _kernel_signatures(program: Program) -> Iterator[MetalError]:

@@ -34,6 +34,8 @@ _METAL_ALLOWS = re.compile(
     r"|cannot be used to construct an object in address space"
     r"|incompatible operand types \('(?:const )?([^']+)'.* and '(?:const )?\2'"
 )
+# Our bfloat and vectors declare every copy that Metal allows, so a complaint about them is real.
+_COPIES_A_BUILTIN = re.compile(r"/(?:scalars|vectors)\.h:\d+: note: .*the implicit \w+ assignment")
 _SPACE = re.compile(r"__attribute__\(\(address_space\(\d\)\)\) |\b(?:device|constant|threadgroup) ")
 _FOLLOWS_FROM_EARLIER = re.compile(r"substitution failure \[with .*\]$", re.MULTILINE)
 _METHOD_ON_OTHER_SPACE = re.compile(
@@ -52,8 +54,7 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
     editor = Editor(program.tokens)
     has_methods_for_other_spaces = _erase_method_spaces(program, editor)
     flags = [*_FLAGS, f"-D__METAL_VERSION__={program.metal_version}"]
-    if program.metal_version < 400:
-        flags.append("-Wpre-c++17-compat")
+    flags.append("-Wpre-c++17-compat" if program.metal_version < 400 else "-Wno-pre-c++17-compat")
 
     errors = []
     too_new = []
@@ -68,7 +69,10 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
         elif not message.startswith(("error", "fatal error")):
             continue
         elif not pedantic and (
-            _METAL_ALLOWS.search(_SPACE.sub("", message))
+            (
+                _METAL_ALLOWS.search(_SPACE.sub("", message))
+                and not _COPIES_A_BUILTIN.search(message)
+            )
             or (has_methods_for_other_spaces and _METHOD_ON_OTHER_SPACE.search(message))
             or (dropped_one and _FOLLOWS_FROM_EARLIER.search(message))
         ):
