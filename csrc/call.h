@@ -7,7 +7,7 @@
 
 namespace mps_ops {
 
-// One string for each argument: "T" tensor, "s" string, "i" integer or bool, after any of the
+// One string for each argument: "T" tensor, "s" string, "i" integer, "b" bool, after any of the
 // prefixes "?" optional and "[" list.
 using Signature = std::vector<std::string>;
 

@@ -3,11 +3,13 @@
 from torch import Tensor
 
 from mps_ops.ops.linear import linear as _linear
+from mps_ops.ops.matmul import matmul as _matmul
 from mps_ops.runtime.private_torch import fast_call as _fast_call
 
-__all__ = ["linear"]
+__all__ = ["linear", "matmul"]
 
 _call_linear = _fast_call(_linear)
+_call_matmul = _fast_call(_matmul)
 
 
 def linear(
@@ -23,3 +25,8 @@ def linear(
     The activation is "none", "relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
     """
     return _call_linear(input, weight, bias, residual, activation)
+
+
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """torch.matmul, with its batching and broadcasting."""
+    return _call_matmul(input, other)

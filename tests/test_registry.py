@@ -8,7 +8,7 @@ import torch
 from support import check_linear, exact, fence, fenced, needs_simulator, weights
 
 import mps_ops
-from mps_ops.registry import candidates, configs, override
+from mps_ops.registry import candidates, override, tiles
 
 
 def signs(*shape, margin=1):
@@ -23,7 +23,7 @@ def check_exactly(x, w):
     return trace.launches
 
 
-@pytest.mark.parametrize("config", configs.CONFIGS, ids=str)
+@pytest.mark.parametrize("config", tiles.SIMDGROUP_TILES, ids=str)
 def test_every_config_around_its_tile(config):
     tile = config.tile_m, config.tile_n, config.tile_k
     for m, n, k in itertools.product(*((size - 1, size, size + 1) for size in tile)):
@@ -44,7 +44,7 @@ def test_an_override_reaches_backward_nests_and_ends():
 
 
 def test_a_config_that_cannot_run_is_refused_with_the_reason():
-    huge = replace(configs.SQUARE, tile_k=256)
+    huge = replace(tiles.SQUARE, tile_k=256)
     with override(huge), pytest.raises(ValueError, match="bytes of threadgroup memory, over"):
         torch.ops.mps_ops.linear(fenced(3, 4), weights(5, 4))
 

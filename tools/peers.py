@@ -1,5 +1,7 @@
 """Other projects' Metal kernels, as they ship them, for tests and benchmarks."""
 
+import dataclasses
+import functools
 import struct
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ class SteelGemm(NamedTuple):
     group_size: tuple[int, int, int]
 
 
+@functools.cache
 def with_steel(*lines: str) -> str:
     """The lines, after MLX's headers. Their own includes of MLX's headers are pasted in too."""
     includes = [f'#include "{_MLX_KERNELS}/{header}"' for header in STEEL_HEADERS]
@@ -71,8 +74,8 @@ class TinygradKernel(NamedTuple):
     group_size: tuple[int, ...]
 
 
-def tinygrad_kernels(result: Any) -> list[TinygradKernel]:
-    """What tinygrad would launch on an M1 to compute this tinygrad.Tensor."""
+def tinygrad_kernels(result: Any, opts: tuple[Any, ...] | None = None) -> list[TinygradKernel]:
+    """What tinygrad would launch on an M1 for this Tensor: by its heuristics, or with `opts`."""
     from tinygrad.codegen import to_program
     from tinygrad.codegen.opt import tc
     from tinygrad.helpers import Target
@@ -86,6 +89,8 @@ def tinygrad_kernels(result: Any) -> list[TinygradKernel]:
     kernels = []
     for call in result.schedule_linear().src:
         ast, *buffers = call.src
+        if opts is not None:
+            ast = ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=opts))
         program = to_program(ast, renderer)
         source = next(each.arg for each in program.src if each.op.name == "SOURCE")
         info = program.arg

@@ -1,6 +1,6 @@
 // What every GEMM does with a finished sum: out = activation(sum + bias + residual).
 // It comes in two steps, so that a kernel can start all of its loads before its first store.
-// Macros: ELEMENT, ACTIVATION, HAS_BIAS, BIAS_IS_ROW, HAS_RESIDUAL, KEEPS_PREACTIVATION.
+// Macros: ELEMENT, RESULT, ACTIVATION, HAS_BIAS, BIAS_IS_ROW, HAS_RESIDUAL, KEEPS_PREACTIVATION.
 #pragma once
 
 #include "activations.h"
@@ -30,8 +30,8 @@
 
 // The last buffers of a GEMM kernel,
 #define EPILOGUE_BUFFERS                                   \
-  device ELEMENT* out,                                     \
-  PREACTIVATION_OR(device ELEMENT* preactivation COMMA, )  \
+  device RESULT* out,                                      \
+  PREACTIVATION_OR(device RESULT* preactivation COMMA, )   \
   BIAS_OR(device const ELEMENT* bias COMMA, )              \
   RESIDUAL_OR(device const ELEMENT* residual COMMA, )      \
   constant GemmParams& params
@@ -46,15 +46,16 @@
 // clang-format on
 
 struct Epilogue {
-  using Pair = vec<ELEMENT, 2>;
+  using Result = RESULT;
+  using Pair = vec<RESULT, 2>;
 
-  device ELEMENT* out;
-  device ELEMENT* preactivation;
+  device RESULT* out;
+  device RESULT* preactivation;
   device const ELEMENT* bias;
   device const ELEMENT* residual;
   constant GemmParams* params;
 
-  METAL_FUNC Epilogue(device ELEMENT* out_batch, device ELEMENT* preactivation_batch,
+  METAL_FUNC Epilogue(device RESULT* out_batch, device RESULT* preactivation_batch,
                       device const ELEMENT* bias_batch, device const ELEMENT* residual_batch,
                       constant GemmParams& gemm, BatchPosition position) thread {
     out = out_batch + position.offset(gemm.out);
@@ -75,12 +76,29 @@ struct Epilogue {
     return sum;
   }
 
+  METAL_FUNC Result activate(float value) const thread {
+    return Result(ACTIVATION::apply(value));
+  }
+
+  METAL_FUNC bool keeps_preactivation() const thread {
+    return KEEPS_PREACTIVATION;
+  }
+
+  METAL_FUNC uint pitch() const thread {
+    return params->out.row;
+  }
+
   METAL_FUNC void store(float value, uint row, uint column) const thread {
-    const uint offset = row * params->out.row + column;
+    const uint offset = row * pitch() + column;
     if (KEEPS_PREACTIVATION) {
-      preactivation[offset] = ELEMENT(value);
+      preactivation[offset] = RESULT(value);
     }
-    out[offset] = ELEMENT(ACTIVATION::apply(value));
+    out[offset] = activate(value);
+  }
+
+  // Both steps at once.
+  METAL_FUNC void finish(float sum, uint row, uint column) const thread {
+    store(add_operands(sum, row, column), row, column);
   }
 
   // Outputs are fresh and dense, so an even n aligns every pair that starts in an even column.
@@ -89,19 +107,19 @@ struct Epilogue {
   }
 
   METAL_FUNC void store_pair(float2 values, uint row, uint column) const thread {
-    const uint offset = row * params->out.row + column;
+    const uint offset = row * pitch() + column;
     if (KEEPS_PREACTIVATION) {
       write_pair(preactivation + offset, values.x, values.y);
     }
     write_pair(out + offset, ACTIVATION::apply(values.x), ACTIVATION::apply(values.y));
   }
 
-  METAL_FUNC void write_pair(device ELEMENT* target, float first, float second) const thread {
+  METAL_FUNC void write_pair(device RESULT* target, float first, float second) const thread {
     if (pairs_are_aligned()) {
-      *reinterpret_cast<device Pair*>(target) = Pair(ELEMENT(first), ELEMENT(second));
+      *reinterpret_cast<device Pair*>(target) = Pair(RESULT(first), RESULT(second));
     } else {
-      target[0] = ELEMENT(first);
-      target[1] = ELEMENT(second);
+      target[0] = RESULT(first);
+      target[1] = RESULT(second);
     }
   }
 };

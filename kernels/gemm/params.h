@@ -17,6 +17,7 @@ struct GemmParams {
   uint m;
   uint n;
   uint k;
+  uint last_k;  // split-K makes its slices the innermost axis of the batch, and the last is short
   uint swizzle_log;
   uint batch_sizes[BATCH_AXES];  // innermost first, padded with ones
   MatrixStrides a;
@@ -49,6 +50,10 @@ struct BatchPosition {
         coordinates[axis] -= index * params.batch_sizes[axis];
       }
     }
+  }
+
+  METAL_FUNC uint depth(constant GemmParams& params) const thread {
+    return coordinates[0] + 1 == params.batch_sizes[0] ? params.last_k : params.k;
   }
 
   METAL_FUNC uint offset(constant MatrixStrides& strides) const thread {

@@ -2,7 +2,7 @@
 // It knows nothing of where operands come from; that is its loaders' job.
 #pragma once
 
-#include "common.h"
+#include "gemm/fragments.h"
 
 template <typename T, int ROWS, int COLUMNS, int DEPTH>
 struct SimdgroupCore {
@@ -48,9 +48,7 @@ struct SimdgroupCore {
   template <typename Output>
   METAL_FUNC void finish(thread const Output& output, uint2 origin, uint2 size, uint lane) thread {
     const uint2 start = origin + corner;
-    // A lane owns two neighbours in each fragment. The specification leaves this layout open, but
-    // PyTorch and MLX rest on it too, and the first-use check would notice another.
-    const uint2 owned = uint2((lane & 8) / 2 + (lane & 1) * 2, (lane & 16) / 4 + (lane & 6) / 2);
+    const uint2 owned = owned_by(lane);
     if (start.x + COLUMNS <= size.x && start.y + ROWS <= size.y) {
       write<false>(output, start + owned, size);
     } else {

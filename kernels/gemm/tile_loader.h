@@ -1,18 +1,7 @@
 // Moves one operand of a GEMM, a tile at a time: device memory, registers, threadgroup memory.
 #pragma once
 
-#include "common.h"
-
-// What one load carries: 16 bytes or, where alignment forbids, one element.
-template <typename T, bool VECTORIZED>
-struct ChunkOf {
-  using type = T;
-};
-
-template <typename T>
-struct ChunkOf<T, true> {
-  using type = uint4;
-};
+#include "gemm/chunk.h"
 
 // The tile is OUTER x DEPTH, where "outer" is m for operand a and n for operand b. It keeps the
 // operand's own order, as lines that run along k if K_CONTIGUOUS and along the outer axis if not.

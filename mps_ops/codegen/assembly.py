@@ -1,6 +1,7 @@
 """Builds one self-contained shader from a file in kernels/ and the macros that specialise it."""
 
 import functools
+import hashlib
 import re
 from pathlib import Path
 
@@ -33,6 +34,12 @@ def assemble(file: str, **macros: str | int) -> str:
 def with_includes(file: str) -> str:
     """The file with our headers pasted in. #line keeps errors pointing into kernels/."""
     return "\n".join(_paste(file, set()))
+
+
+@functools.cache
+def kernels_digest() -> str:
+    files = sorted(path for path in KERNELS.rglob("*") if path.suffix in (".h", ".metal"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
 def _paste(file: str, seen: set[str]) -> list[str]:

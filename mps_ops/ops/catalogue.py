@@ -1,7 +1,8 @@
 """Every family of kernels, for the checks that must reach them all."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import random
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,12 @@ from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.ops.activation_grad import ActivationGradKernel
 from mps_ops.ops.activations import ACTIVATIONS
 from mps_ops.ops.copy import CopyKernel
-from mps_ops.ops.gemm.geometry import Epilogue
-from mps_ops.ops.gemm.simdgroup import SimdgroupKernel
+from mps_ops.ops.gemm.kernels import GemmKernel
+from mps_ops.ops.gemm.split import JoinKernel
 from mps_ops.ops.sum import SumKernel
-from mps_ops.registry import configs
-from mps_ops.registry.problems import OperandLayout
+from mps_ops.registry import tiles
+from mps_ops.registry.configs import Config, GemvConfig
+from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
 
@@ -33,6 +35,15 @@ class Family(NamedTuple):
     def all_variants(self) -> list[Kernel]:
         return list(dict.fromkeys(itertools.chain(*map(self.variants, METAL_TYPES))))
 
+    def spread(self, for_each_tile: int) -> list[Kernel]:
+        """The samples, and a seeded draw that reaches every tile."""
+        by_tile: dict[object, list[Kernel]] = {}
+        for kernel in self.all_variants():
+            by_tile.setdefault(getattr(kernel, "tile", None), []).append(kernel)
+        draw = random.Random(0).sample
+        drawn = (draw(each, min(for_each_tile, len(each))) for each in by_tile.values())
+        return list(dict.fromkeys(itertools.chain(self.samples(), *drawn)))
+
 
 def _epilogues() -> Iterator[Epilogue]:
     biases = ((False, False), (True, True), (True, False))
@@ -42,13 +53,24 @@ def _epilogues() -> Iterator[Epilogue]:
             yield Epilogue(name, *bias, residual, keeps_preactivation=True)
 
 
-def _simdgroup_gemms(dtype: torch.dtype) -> Iterator[Kernel]:
-    """Loaders and epilogue share no code, so each varies while the other stays put."""
-    usual = _LAYOUTS[0]
-    for epilogue in _FULL_EPILOGUE, *_epilogues():
-        yield SimdgroupKernel(configs.SQUARE, dtype, usual, usual, epilogue)
-    for config, a, b in itertools.product(configs.CONFIGS, _LAYOUTS, _LAYOUTS):
-        yield SimdgroupKernel(config, dtype, a, b, Epilogue())
+def _gemm_family(name: str, family_tiles: Sequence[Config]) -> Family:
+    def variants(dtype: torch.dtype) -> Iterator[Kernel]:
+        """Loaders and epilogue share no code, so each varies while the other stays put."""
+        usual = _LAYOUTS[0]
+        for epilogue in _FULL_EPILOGUE, Epilogue(is_partial=True), *_epilogues():
+            problem = GemmProblem(1, 1, 1, 1, dtype, usual, usual, epilogue)
+            yield GemmKernel.for_problem(family_tiles[0], problem)
+        for tile, a, b, side in itertools.product(family_tiles, _LAYOUTS, _LAYOUTS, (1, 256)):
+            problem = GemmProblem(side, side, 1, 1, dtype, a, b)
+            is_turned = isinstance(tile, GemvConfig) and tile.b_k_contiguous != b.k_contiguous
+            if not is_turned and tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes:
+                yield GemmKernel.for_problem(tile, problem)
+
+    return Family(name, variants, family_tiles[0].obstacle)
+
+
+def _joins(dtype: torch.dtype) -> Iterator[Kernel]:
+    return (JoinKernel(dtype, epilogue) for epilogue in (_FULL_EPILOGUE, *_epilogues()))
 
 
 def _activation_grads(dtype: torch.dtype) -> Iterator[Kernel]:
@@ -62,7 +84,11 @@ def _sums(dtype: torch.dtype) -> Iterator[Kernel]:
 
 
 FAMILIES = (
-    Family("simdgroup GEMM", _simdgroup_gemms, configs.SimdgroupConfig.obstacle),
+    _gemm_family("simdgroup GEMM", tiles.SIMDGROUP_TILES),
+    _gemm_family("MPP GEMM", tiles.MPP_TILES),
+    _gemm_family("GEMV", tiles.GEMV_TILES),
+    _gemm_family("thin GEMM", tiles.THIN_TILES),
+    Family("split-K", _joins),
     Family("activation gradient", _activation_grads),
     Family("sum", _sums),
     Family("copy", lambda dtype: iter([CopyKernel(dtype)])),

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mps_ops.ops.activation_grad import activation_grad
 from mps_ops.ops.activations import ACTIVATIONS, require_known_activation
-from mps_ops.ops.copy import as_matrix
 from mps_ops.ops.gemm import plan_gemm
 from mps_ops.ops.gemm.geometry import Gemm
 from mps_ops.ops.operator import Operand, Operator, require_alike, require_metal_type
+from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
 from mps_ops.registry.choice import PROBLEM_READERS
 from mps_ops.registry.problems import GemmProblem
@@ -79,7 +79,7 @@ def _as_gemm(
         residual = residual and residual.unsqueezed(-1)
     if len(input.shape) == 1:
         out = out.unsqueezed(0)
-    return Gemm(input, weight.transposed(), out, bias, residual, activation, preactivation)
+    return Gemm.of(input, weight.transposed(), out, bias, residual, activation, preactivation)
 
 
 def _read_problem(
@@ -92,7 +92,11 @@ def _read_problem(
     shape = _shape(input, weight, bias, residual, activation)
     require_metal_type(input.dtype)
     out = input._replace(shape=shape, strides=dense_strides(shape))
-    return _as_gemm(out, None, input, weight, bias, residual, activation).problem
+    return (
+        _as_gemm(out, None, input, weight, bias, residual, activation)
+        .with_one_row_if_possible()
+        .problem
+    )
 
 
 class _Linear(torch.autograd.Function):
@@ -106,13 +110,16 @@ class _Linear(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         activation: str,
+        cautious: bool,
     ) -> tuple[Tensor, Tensor | None]:
+        ctx.cautious = cautious
+        ctx.linear = cautious_linear if cautious else linear
         with private_torch.below_autograd():
             if ACTIVATIONS[activation].needs_preactivation:
                 out, preactivation = _linear_for_training(input, weight, bias, residual, activation)
                 point = preactivation
             else:
-                out, preactivation = linear(input, weight, bias, residual, activation), None
+                out, preactivation = ctx.linear(input, weight, bias, residual, activation), None
                 point = None if activation == "none" else out
 
         wants_input, wants_weight = ctx.needs_input_grad[:2]
@@ -134,7 +141,7 @@ class _Linear(torch.autograd.Function):
         if grad_preactivation is not None:
             grad = grad_preactivation if grad is None else grad + grad_preactivation
         if grad is None:
-            return (None,) * 5
+            return (None,) * 6
 
         addend_grads = [
             sum_to_shape(grad, shape) if wanted else None
@@ -144,24 +151,34 @@ class _Linear(torch.autograd.Function):
             grad = grad.unsqueeze(-1)
         grad_input = grad_weight = None
         if weight is not None:
-            grad_input = linear(grad, weight.unsqueeze(1) if ctx.weight_is_vector else weight.t())
+            transposed = weight.unsqueeze(1) if ctx.weight_is_vector else weight.t()
+            grad_input = ctx.linear(grad, transposed)
         if input is not None and ctx.weight_is_transposed:
-            grad_weight = _outer_sum(input, grad).t()  # in the weight's layout, or autograd copies
+            # In the weight's layout, or autograd copies.
+            grad_weight = outer_sum(input, grad, ctx.cautious).t()
         elif input is not None:
-            grad_weight = _outer_sum(grad, input)
+            grad_weight = outer_sum(grad, input, ctx.cautious)
             grad_weight = grad_weight.squeeze(0) if ctx.weight_is_vector else grad_weight
-        return grad_input, grad_weight, *addend_grads, None
+        return grad_input, grad_weight, *addend_grads, None, None
 
 
-linear = Operator(
-    schema=f"linear{_ARGUMENTS} -> Tensor",
-    label="linear",
-    shapes=lambda *args: [_shape(*args)],
-    reference=lambda *args: _reference(*args)[0],
-    planner=lambda plan, out, *args: plan_gemm(plan, _as_gemm(out, None, *args)),
-    differentiable=lambda *args: _Linear.apply(*args)[0],
-    autocasts=True,
-).register()
+def _register(name: str, *, cautious: bool) -> private_torch.OpOverload:
+    def planner(plan: Plan, out: Spec, *args: Any) -> None:
+        plan_gemm(plan, _as_gemm(out, None, *args), cautious=cautious)
+
+    return Operator(
+        schema=f"{name}{_ARGUMENTS} -> Tensor",
+        label="linear",
+        shapes=lambda *args: [_shape(*args)],
+        reference=lambda *args: _reference(*args)[0],
+        planner=planner,
+        differentiable=lambda *args: _Linear.apply(*args, cautious)[0],
+        autocasts=True,
+    ).register()
+
+
+linear = _register("linear", cautious=False)
+cautious_linear = _register("_cautious_linear", cautious=True)  # for layers
 PROBLEM_READERS["linear"] = _read_problem
 
 _linear_for_training = Operator(
@@ -170,44 +187,5 @@ _linear_for_training = Operator(
     shapes=lambda *args: [_shape(*args)] * 2,
     reference=_reference,
     planner=lambda plan, *args: plan_gemm(plan, _as_gemm(*args)),
-    differentiable=_Linear.apply,
-).register()
-
-
-# The weight's gradient: the sum of the outer products of left's and right's rows.
-
-
-def _outer_sum_reference(left: Tensor, right: Tensor) -> Tensor:
-    left, right = (torch.atleast_2d(each).flatten(0, -2) for each in (left, right))
-    return left.t() @ right
-
-
-def _plan_outer_sum(plan: Plan, out: Spec, left: Spec, right: Spec) -> None:
-    plan_gemm(plan, Gemm(as_matrix(plan, left).transposed(), as_matrix(plan, right), out))
-
-
-class _OuterSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor) -> Any:
-        ctx.save_for_backward(left, right)
-        with private_torch.below_autograd():
-            return _outer_sum(left, right)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        left, right = ctx.saved_tensors
-        wants_left, wants_right = ctx.needs_input_grad
-        return (
-            linear(right, grad) if wants_left else None,
-            linear(left, grad.t()) if wants_right else None,
-        )
-
-
-_outer_sum = Operator(
-    schema="_outer_sum(Tensor left, Tensor right) -> Tensor",
-    label="weight_grad",
-    shapes=lambda left, right: [(left.shape[-1], right.shape[-1])],
-    reference=_outer_sum_reference,
-    planner=_plan_outer_sum,
-    differentiable=_OuterSum.apply,
+    differentiable=lambda *args: _Linear.apply(*args, False),
 ).register()

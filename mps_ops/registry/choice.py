@@ -1,12 +1,12 @@
-"""The order of authority: an override, then the rules."""
+"""The order of authority: an override, then this Mac's measurements, then the rules."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from mps_ops.registry import overrides, rules
-from mps_ops.registry.configs import Config
+from mps_ops.registry import measurements, overrides, rules
+from mps_ops.registry.configs import Config, find_by_name
 from mps_ops.registry.problems import GemmProblem
 from mps_ops.runtime import settings
 from mps_ops.runtime.device import Device, required_device
@@ -15,6 +15,9 @@ from mps_ops.runtime.spec import Spec
 
 # Each operator adds the function that reads its arguments as a problem.
 PROBLEM_READERS: dict[str, Callable[..., GemmProblem]] = {}
+
+# Each hears of every problem that is planned.
+LISTENERS: list[Callable[[GemmProblem], None]] = []
 
 
 def candidates(op: str, *args: Any, **kwargs: Any) -> list[Config]:
@@ -30,19 +33,60 @@ def candidates(op: str, *args: Any, **kwargs: Any) -> list[Config]:
         problem = PROBLEM_READERS[op](*map(describe, args), **named)
     except Unsupported:
         return []
-    return choose(problem, required_device(), variant=0)
+    return _rank(problem, required_device()).configs
 
 
-def choose(problem: GemmProblem, device: Device, variant: int) -> list[Config]:
-    """The configs to try, in order."""
-    ranking = rules.rank(problem, device)
-    order, reason = ranking.configs, ranking.reason
-    if forced := overrides.forced_config(variant):
-        if rejection := forced.rejection(problem, device):
-            raise ValueError(f"the forced config {forced} cannot run {problem}: it {rejection}")
-        order, reason = list(dict.fromkeys([forced, *order])), "forced by override()"
+def choose(
+    problem: GemmProblem, device: Device, variant: int, *, cautious: bool = False
+) -> list[Config]:
+    """The configs to try, in order. Raises Unsupported where stock is the better choice."""
+    for listener in tuple(LISTENERS):
+        listener(problem)
+    order, reason, rejections = _rank(problem, device)
+    forced = overrides.forced_config(variant)
+    if forced is None:
+        if why := reason_for_stock(problem, device, cautious=cautious):
+            raise Unsupported(why)
+    elif rejection := forced.rejection(problem, device):
+        raise ValueError(f"the forced config {forced} cannot run {problem}: it {rejection}")
+    elif mismatch := forced.mismatch(problem):
+        reason += f"; the forced config {forced} {mismatch}"
+    else:
+        order, reason = _with_first(forced, order), "forced by override()"
     if order and settings.DEBUG_LEVEL >= settings.CHOICES:
-        lines = [f"{problem}: chose {order[0]}: {reason}"]
-        lines += [f"  rejected {config}: {why}" for config, why in ranking.rejections.items()]
-        settings.debug(settings.CHOICES, "\n".join(lines))
+        settings.debug(settings.CHOICES, _explain(problem, order[0], reason, rejections))
     return order
+
+
+def reason_for_stock(problem: GemmProblem, device: Device, *, cautious: bool) -> str | None:
+    if settings.is_strict():
+        return None  # our kernels can do it, and nothing else may
+    if measured := measurements.find(problem, device):
+        return "it measured faster here" if measured.winner == measurements.STOCK else None
+    if cautious and rules.is_left_to_stock_until_measured(problem, device):
+        return f"{problem} is large, and has not been measured here: see mps_ops.tune()"
+    return None
+
+
+def _rank(problem: GemmProblem, device: Device) -> rules.Ranking:
+    ranking = rules.rank(problem, device)
+    if measured := measurements.find(problem, device):
+        best = find_by_name(measured.best_config, ranking.configs)
+        if best is not None:
+            reason = f"measured here, on {measured.problem}"
+            return ranking._replace(configs=_with_first(best, ranking.configs), reason=reason)
+    return ranking
+
+
+def _with_first(config: Config, configs: list[Config]) -> list[Config]:
+    return [config, *(other for other in configs if other != config)]
+
+
+def _explain(
+    problem: GemmProblem, chosen: Config, reason: str, rejections: dict[Config, str]
+) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for config, why in rejections.items():
+        by_reason.setdefault(why, []).append(str(config))
+    lines = [f"  rejected {', '.join(names)}: {why}" for why, names in by_reason.items()]
+    return "\n".join([f"{problem}: chose {chosen}: {reason}", *lines])

@@ -1,76 +1,181 @@
-"""The ways to run a GEMM. This is the only list of tiles."""
+"""The kinds of GEMM kernel, what can be set on each, and what each needs."""
 
-from dataclasses import dataclass
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, TypeVar
 
 from mps_ops.registry.problems import GemmProblem
 from mps_ops.runtime.device import OLDEST_FAMILY, Device
 
 SIMDGROUP_WIDTH = 32
+OLDEST_MPP_MACOS = (26, 2)
 _STAGE_PADDING = 8  # elements at most; see kernels/gemm/simdgroup.metal
+_MPP_REACH = 2**31  # bytes; llama.cpp#28748
+_MOST_PASSES = 4  # over b, for a kernel that stages nothing
+
+SomeConfig = TypeVar("SomeConfig", bound="Config")
 
 
 @dataclass(frozen=True)
-class SimdgroupConfig:
+class Config(ABC):
     tile_m: int
     tile_n: int
+    # These two are read at run time, so they cost no compilation.
+    swizzle: int = field(default=1, kw_only=True)  # rows of tiles walked together; a power of two
+    splits: int = field(default=1, kw_only=True)  # slices of k at most, each with its own tiles
+
+    can_swizzle: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.splits < 1 or self.swizzle < 1 or self.swizzle & (self.swizzle - 1):
+            raise ValueError(
+                "splits must be 1 or more, and swizzle a power of two; "
+                f"got {self.splits} and {self.swizzle}"
+            )
+
+    def __str__(self) -> str:
+        schedule = {"swizzle": self.swizzle, "split": self.splits}
+        return " ".join([self._describe(), *(f"{k}{n}" for k, n in schedule.items() if n > 1)])
+
+    @abstractmethod
+    def _describe(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    def unscheduled(self: SomeConfig) -> SomeConfig:
+        return replace(self, swizzle=1, splits=1)
+
+    def tile_count(self, problem: GemmProblem) -> int:
+        return -(-problem.n // self.tile_n) * -(-problem.m // self.tile_m) * problem.batch
+
+    def threadgroup_bytes(self, problem: GemmProblem) -> int:
+        return 0
+
+    @staticmethod
+    def obstacle(device: Device) -> str | None:
+        """Why this device has no such kernels."""
+        if device.family < OLDEST_FAMILY:
+            return f"needs a GPU of the Apple{OLDEST_FAMILY} family (M1) or later"
+        return None
+
+    def rejection(self, problem: GemmProblem, device: Device) -> str | None:
+        """Why this device cannot run this config."""
+        if obstacle := self.obstacle(device):
+            return obstacle
+        if self.threads > device.max_threads_per_threadgroup:
+            return f"needs {self.threads} threads, over {device.max_threads_per_threadgroup}"
+        if (needed := self.threadgroup_bytes(problem)) > (limit := device.max_threadgroup_bytes):
+            return f"needs {needed} bytes of threadgroup memory, over {limit}"
+        return None
+
+    def mismatch(self, problem: GemmProblem) -> str | None:
+        """Why this config is not for these operands."""
+        return None
+
+
+@dataclass(frozen=True)
+class SimdgroupConfig(Config):
     tile_k: int
     simdgroups_m: int
     simdgroups_n: int
     prefetch: bool = False
-    swizzle: int = 1  # how many rows of tiles are walked together; a power of two
 
-    def __str__(self) -> str:
+    def _describe(self) -> str:
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
-        options = " prefetch" * self.prefetch + f" swizzle{self.swizzle}" * (self.swizzle > 1)
-        return f"{tile} sg{self.simdgroups_m}x{self.simdgroups_n}{options}"
+        return f"{tile} sg{self.simdgroups_m}x{self.simdgroups_n}{' prefetch' * self.prefetch}"
 
     @property
     def threads(self) -> int:
         return SIMDGROUP_WIDTH * self.simdgroups_m * self.simdgroups_n
 
-    def tiles(self, problem: GemmProblem) -> tuple[int, int, int]:
-        return -(-problem.n // self.tile_n), -(-problem.m // self.tile_m), problem.batch
-
-    @staticmethod
-    def obstacle(device: Device) -> str | None:
-        if device.family < OLDEST_FAMILY:
-            return f"needs simdgroup matrices, which came with the Apple{OLDEST_FAMILY} family"
-        return None
-
-    def rejection(self, problem: GemmProblem, device: Device) -> str | None:
-        if obstacle := self.obstacle(device):
-            return obstacle
-        if self.threads > device.max_threads_per_threadgroup:
-            return f"needs {self.threads} threads, over {device.max_threads_per_threadgroup}"
+    def threadgroup_bytes(self, problem: GemmProblem) -> int:
         staged = 0
         for outer, layout in (self.tile_m, problem.a), (self.tile_n, problem.b):
             lines, length = (outer, self.tile_k) if layout.k_contiguous else (self.tile_k, outer)
-            staged += lines * (length + _STAGE_PADDING) * problem.dtype.itemsize
-        if staged > device.max_threadgroup_bytes:
-            return (
-                f"needs {staged} bytes of threadgroup memory, over {device.max_threadgroup_bytes}"
-            )
+            staged += lines * (length + _STAGE_PADDING)
+        return staged * problem.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class _CooperativeConfig(Config):
+    """All of its simdgroups work on the whole tile."""
+
+    simdgroups: int
+
+    label: ClassVar[str]
+
+    def _describe(self) -> str:
+        return f"{self.label} {self.tile_m}x{self.tile_n} sg{self.simdgroups}"
+
+    @property
+    def threads(self) -> int:
+        return SIMDGROUP_WIDTH * self.simdgroups
+
+
+@dataclass(frozen=True)
+class MppConfig(_CooperativeConfig):
+    label = "mpp"
+
+    @staticmethod
+    def obstacle(device: Device) -> str | None:
+        if device.macos_version < OLDEST_MPP_MACOS:
+            return "needs macOS {}.{} or later".format(*OLDEST_MPP_MACOS)
+        return Config.obstacle(device)
+
+    def mismatch(self, problem: GemmProblem) -> str | None:
+        if problem.k == 0:
+            return "needs K of 1 or more"
+        operands = zip((self.tile_m, self.tile_n), (problem.a, problem.b), strict=True)
+        for (outer, layout), pitch in zip(operands, problem.pitches, strict=True):
+            if pitch is None:
+                return "needs operands with a stride of 1, and lines that do not overlap"
+            lines = outer if layout.k_contiguous else problem.k
+            if lines * pitch * problem.dtype.itemsize >= _MPP_REACH:
+                return "cannot reach 2 GB into an operand"
+        if self.tile_m * problem.n * 4 >= _MPP_REACH:
+            return "cannot reach 2 GB into the output"
         return None
 
 
-Config = SimdgroupConfig
+@dataclass(frozen=True)
+class ThinConfig(_CooperativeConfig):
+    label = "thin"
+    can_swizzle = False
 
-SHORT_16 = SimdgroupConfig(16, 64, 16, 1, 2)
-SHORT_32 = SimdgroupConfig(32, 64, 16, 1, 2)
-SMALL = SimdgroupConfig(32, 32, 32, 2, 2)
-TINY = SimdgroupConfig(16, 16, 32, 1, 1)
-NARROW = SimdgroupConfig(64, 32, 32, 2, 2)
-SQUARE = SimdgroupConfig(64, 64, 16, 2, 2)
-SQUARE_TWO_SIMDGROUPS = SimdgroupConfig(64, 64, 16, 1, 2)
+    def threadgroup_bytes(self, problem: GemmProblem) -> int:
+        return 4 * math.prod((self.simdgroups, self.tile_m, self.tile_n))
 
-CONFIGS: tuple[Config, ...] = (
-    SQUARE,
-    NARROW,
-    SQUARE_TWO_SIMDGROUPS,
-    SHORT_32,
-    SMALL,
-    SHORT_16,
-    TINY,
-    SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
-    SimdgroupConfig(128, 64, 32, 2, 2, prefetch=True),
-)
+    def mismatch(self, problem: GemmProblem) -> str | None:
+        most = _MOST_PASSES * self.tile_m
+        return f"is for M up to {most}" if problem.m > most else None
+
+
+@dataclass(frozen=True)
+class GemvConfig(ThinConfig):
+    b_k_contiguous: bool
+    unrolls: int = 1
+
+    label = "gemv"
+
+    def _describe(self) -> str:
+        return f"{super()._describe()} unroll{self.unrolls}"
+
+    def mismatch(self, problem: GemmProblem) -> str | None:
+        if problem.b.k_contiguous != self.b_k_contiguous:
+            return "is for weights of the other orientation"
+        return super().mismatch(problem)
+
+
+def find_by_name(name: str, configs: Iterable[Config]) -> Config | None:
+    """The config that prints as `name`, if its tile is among these, under any schedule."""
+    found = re.fullmatch(r"(.*?)(?: swizzle(2|4|8|16))?(?: split([1-9]\d?))?", name, re.DOTALL)
+    assert found is not None
+    for config in configs:
+        if str(config.unscheduled()) == found[1]:
+            return replace(config, swizzle=int(found[2] or 1), splits=int(found[3] or 1))
+    return None

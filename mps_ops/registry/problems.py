@@ -11,6 +11,22 @@ class OperandLayout(NamedTuple):
     vectorized: bool  # whether 16-byte loads are possible along that nearer axis
 
 
+class Epilogue(NamedTuple):
+    """What kernels/gemm/epilogue.h is specialised on."""
+
+    activation: str = "none"
+    has_bias: bool = False
+    bias_is_row: bool = False
+    has_residual: bool = False
+    keeps_preactivation: bool = False
+    is_partial: bool = False  # the sums of a slice of k, left in float32
+
+    @property
+    def saves_a_launch(self) -> bool:
+        """Stock PyTorch fuses a bias, and nothing more."""
+        return self.has_residual or self.activation != "none"
+
+
 @dataclass(frozen=True)
 class GemmProblem:
     """`batch` products of an (m, k) matrix a and a (k, n) matrix b."""
@@ -22,6 +38,13 @@ class GemmProblem:
     dtype: torch.dtype
     a: OperandLayout
     b: OperandLayout
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009  (a tuple)
+    # From one line of a, and of b, to the next. None where lines have gaps or overlap.
+    pitches: tuple[int | None, int | None] = (None, None)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
 
     @property
     def orientation(self) -> str:

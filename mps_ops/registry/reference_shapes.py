@@ -9,6 +9,10 @@ class Shape(NamedTuple):
     k: int
     n: int
 
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.k * self.n
+
 
 REFERENCE_SHAPES = (
     Shape("llama-7b qkv", 2048, 4096, 4096),

@@ -15,7 +15,7 @@ DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _DEVICES = {0: torch.device("cpu"), 1: torch.device("cuda"), 13: torch.device("mps")}
 
 _PREFIXES = {"OptionalType": "?", "ListType": "["}
-_LETTERS = {"TensorType": "T", "StringType": "s", "IntType": "i"}
+_LETTERS = {"TensorType": "T", "StringType": "s", "IntType": "i", "BoolType": "b"}
 
 
 def kind_of(schema_type: Any) -> str:
@@ -43,7 +43,7 @@ class KeyReader:
             return [self.read(kind[1:]) for _ in range(word)]
         if kind == "s":
             return self._take(-(-word // 8)).tobytes()[:word].decode(errors="replace")
-        return word
+        return bool(word & 0xFF) if kind == "b" else word
 
     def _read_tensor(self) -> Spec:
         device, dtype, alignment, rank = self._take(4)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -47,29 +48,43 @@ def _run_trial(kernel: Kernel, handle: int) -> str | None:
     plan = Plan(required_device(), next_slot=len(trial.inputs))
     outputs = trial.plan(plan, *(Spec.of(each, slot) for slot, each in enumerate(trial.inputs)))
 
-    # A kernel that faults raises nothing, and leaves its output as it was.
+    results = run_on_blanks(plan, trial.inputs, outputs, {kernel: handle}.__getitem__)
+    faults = map(compare, results, trial.expected)
+    return next(filter(None, faults), None)
+
+
+def run_on_blanks(
+    plan: Plan,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[Spec],
+    handle_of: Callable[[Kernel], int],
+) -> list[torch.Tensor]:
+    """A kernel that faults raises nothing and writes nothing, so outputs start as NaN."""
     blanks = [torch.full(spec.shape, math.nan, dtype=spec.dtype) for spec in plan.allocations]
-    slots = [_to_device(tensor) for tensor in (*trial.inputs, *blanks)]
-    replay(NativePlan(launches=native_launches(plan, {kernel: handle}.__getitem__)), slots)
-
-    for output, expected in zip(outputs, trial.expected, strict=True):
-        # Not torch.mps.synchronize(), which goes around torch's queue.
-        actual = slots[output.slot].cpu().double().reshape(expected.shape)
-        tolerance = _TOLERANCES[output.dtype]
-        wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance)
-        if wrong.any():
-            first = tuple(wrong.nonzero()[0].tolist())
-            return (
-                f"{int(wrong.sum())} of {wrong.numel()} values are off, the first at {first}: "
-                f"{actual[first]:.6g} for {expected[first]:.6g}"
-            )
-    return None
+    slots = [moved_whole(tensor, "mps") for tensor in (*inputs, *blanks)]
+    replay(NativePlan(launches=native_launches(plan, handle_of)), slots)
+    # Not torch.mps.synchronize(), which goes around torch's queue.
+    return [slots[output.slot].cpu() for output in outputs]
 
 
-def _to_device(tensor: torch.Tensor) -> torch.Tensor:
+def compare(result: torch.Tensor, expected: torch.Tensor) -> str | None:
+    """What is wrong with the result, if anything. `expected` is in float64."""
+    actual = result.double().reshape(expected.shape)
+    tolerance = _TOLERANCES[result.dtype]
+    wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance)
+    if not wrong.any():
+        return None
+    first = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} values are off, the first at {first}: "
+        f"{actual[first]:.6g} for {expected[first]:.6g}"
+    )
+
+
+def moved_whole(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """Moves the whole storage, so that strides, offset and what lies around it stay the same."""
     length = tensor.untyped_storage().nbytes() // tensor.element_size()
-    storage = tensor.as_strided((length,), (1,), 0).to("mps")
+    storage = tensor.as_strided((length,), (1,), 0).to(device)
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 

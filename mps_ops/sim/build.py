@@ -67,7 +67,7 @@ def native_library() -> Path:
 
 
 def kernel_library(translated: str, *, checked: bool) -> Path:
-    text = f"#include <backend_cpu.h>\n#include <library.h>\n{translated}"
+    text = f"#include <backend_cpu.h>\n{translated}"
     flags = [
         "-O1" if checked else "-O2",
         "-fsigned-char",

@@ -5,14 +5,15 @@ It needs the packages cuda-bindings and nvidia-cuda-nvrtc, which a CUDA build of
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+import multiprocessing
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
 
-from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import overrides
 from mps_ops.registry.configs import Config
 from mps_ops.runtime.device import Device
@@ -33,14 +34,19 @@ def _unwrap(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-def to_cuda(
-    source: str,
-    name: str,
-    group_size: Sequence[int],
-    parameter_sizes: Sequence[int],
-    constants: Mapping[int, int],
-) -> str:
-    """`parameter_sizes` has an entry for each slot: its bytes if it is parameters, or else 0."""
+class Specialisation(NamedTuple):
+    """All that a cubin depends on."""
+
+    source: str
+    name: str
+    group_size: tuple[int, ...]
+    parameter_sizes: tuple[int, ...]  # for each slot: its bytes if it is parameters, or else 0
+    constants: tuple[tuple[int, int], ...] = ()
+    architecture: str = "sm_90"
+
+
+def to_cuda(wanted: Specialisation) -> str:
+    source, name, group_size, parameter_sizes, constants, _ = wanted
     program = Program(source, metal_version=310)
     declarations = [
         f"const __grid_constant__ msl::Bytes<{size}> slot{i}"
@@ -62,16 +68,16 @@ def to_cuda(
             *(f"#define MSL_{macro} {value}" for macro, value in macros.items()),
             "namespace program {",
             "#include <backend_cuda.h>",
-            "#include <library.h>",
-            translate(program, program.kernels[name], for_cuda=True, constants=constants),
+            translate(program, program.kernels[name], for_cuda=True, constants=dict(constants)),
             "}",
         ]
     )
 
 
-def compile_cubin(code: str, architecture: str) -> bytes:
+def compile_cubin(wanted: Specialisation) -> bytes:
     """Needs no GPU."""
-    options = [f"-arch={architecture}", "-std=c++20", "-default-device", "-w", "-lineinfo"]
+    code = to_cuda(wanted)
+    options = [f"-arch={wanted.architecture}", "-std=c++20", "-default-device", "-w", "-lineinfo"]
 
     def build(target: Path) -> None:
         unit = _unwrap(nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], []))
@@ -90,6 +96,10 @@ def compile_cubin(code: str, architecture: str) -> bytes:
     return toolchain.cached("kernel.cubin", key, build).read_bytes()
 
 
+_awaited: set[Specialisation] = set()
+_functions: dict[Specialisation, Any] = {}
+
+
 class CudaLaunch:
     """One launch of any Metal kernel. Calling it enqueues it on torch's stream."""
 
@@ -103,9 +113,12 @@ class CudaLaunch:
         constants: Mapping[int, int] | None = None,
     ) -> None:
         sizes = tuple(len(each) if isinstance(each, bytes) else 0 for each in arguments)
-        self._cubin = _cubin_for(
-            source, name, tuple(group_size), sizes, tuple((constants or {}).items())
+        architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
+        self._wanted = Specialisation(
+            source, name, tuple(group_size), sizes, tuple((constants or {}).items()), architecture
         )
+        if self._wanted not in _functions:
+            _awaited.add(self._wanted)
         self._arguments = arguments  # keeps the tensors alive
         self._shape = (*[*groups, 1, 1][:3], torch.Size(group_size).numel(), 1, 1)
         self._values = [
@@ -119,26 +132,25 @@ class CudaLaunch:
     def __call__(self) -> None:
         stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         pointers = ctypes.addressof(self._pointers)
-        _unwrap(driver.cuLaunchKernel(_load(self._cubin), *self._shape, 0, stream, pointers, 0))
+        if self._wanted not in _functions:
+            _load_awaited()
+        function = _functions[self._wanted]
+        _unwrap(driver.cuLaunchKernel(function, *self._shape, 0, stream, pointers, 0))
 
 
-@functools.cache
-def _cubin_for(
-    source: str,
-    name: str,
-    group_size: tuple[int, ...],
-    parameter_sizes: tuple[int, ...],
-    constants: tuple[tuple[int, int], ...],
-) -> bytes:
-    code = to_cuda(source, name, group_size, parameter_sizes, dict(constants))
-    return compile_cubin(code, "sm_{}{}".format(*torch.cuda.get_device_capability()))
-
-
-@functools.cache
-def _load(cubin: bytes) -> Any:
+def _load_awaited() -> None:
+    """Compiles, side by side, for every launch that has been made so far."""
+    awaited = list(_awaited)
+    _awaited.clear()
     torch.cuda.synchronize()  # makes torch's context current on this thread
-    module = _unwrap(driver.cuModuleLoadData(cubin))
-    return _unwrap(driver.cuModuleGetFunction(module, b"msl_entry"))
+    for wanted, cubin in zip(awaited, workers().map(compile_cubin, awaited), strict=True):
+        module = _unwrap(driver.cuModuleLoadData(cubin))
+        _functions[wanted] = _unwrap(driver.cuModuleGetFunction(module, b"msl_entry"))
+
+
+@functools.cache
+def workers() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
 
 
 def this_gpu() -> Device:
@@ -147,14 +159,16 @@ def this_gpu() -> Device:
     return Device(properties.name, 9, properties.multi_processor_count, (15, 0), "", simulated=True)
 
 
-class CudaCall:
-    """One call of an operator on CUDA tensors, planned as on a Mac. Calling it replays the plan."""
+class CudaPlan:
+    """A plan on CUDA tensors, with outputs that start as NaN. Calling it replays the plan."""
 
-    def __init__(self, operator: str, *args: Any, config: Config | None = None) -> None:
+    def __init__(
+        self, planner: Callable[..., Sequence[Spec]], *args: Any, config: Config | None = None
+    ) -> None:
         slots = [each for each in args if isinstance(each, torch.Tensor)]
         specs = iter(Spec.of(tensor, slot) for slot, tensor in enumerate(slots))
         self.plan = Plan(this_gpu(), len(slots), overrides.variant_of(config))
-        results = OPERATORS[operator].plan(
+        results = planner(
             self.plan, *(next(specs) if isinstance(each, torch.Tensor) else each for each in args)
         )
         for spec in self.plan.allocations:

@@ -26,6 +26,12 @@ _METAL_HEADERS = """metal_stdlib metal_array metal_atomic metal_common metal_com
     metal_integer metal_limits metal_math metal_numeric metal_relational metal_simdgroup
     metal_simdgroup_matrix metal_type_traits metal_types metal_utility"""
 
+_METAL_4_HEADERS = {
+    "metal_tensor": "tensors.h",
+    "metal_cooperative_tensor": "tensors.h",
+    "MetalPerformancePrimitives/MetalPerformancePrimitives.h": "mpp.h",
+}
+
 
 class CompilerError(RuntimeError):
     pass
@@ -142,5 +148,9 @@ def _stubs() -> Path:
     """Metal's headers, each a note that it was included. The stand-in itself comes in later."""
     folder = _folder() / "headers"
     for name in _METAL_HEADERS.split():
-        write_atomically(folder / name, "#pragma msl include metal_stdlib\n")
+        write_atomically(folder / name, "#pragma msl include library.h\n")
+    for name, stand_in in _METAL_4_HEADERS.items():
+        too_old = f"#if __METAL_VERSION__ < 400\n#error {name} needs Metal 4.0\n#endif\n"
+        notes = "".join(f"#pragma msl include {each}\n" for each in ("library.h", stand_in))
+        write_atomically(folder / name, too_old + notes)
     return folder

@@ -1,54 +1,68 @@
-"""The trial that every GEMM kernel shares."""
+"""Sample operands for a GEMM problem, and the trial that every GEMM kernel makes of them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from mps_ops.ops.activations import ACTIVATIONS
-from mps_ops.ops.gemm.geometry import VECTOR_BYTES, Epilogue, Gemm
+from mps_ops.ops.gemm.geometry import VECTOR_BYTES, Gemm
 from mps_ops.ops.samples import fenced_sample
 from mps_ops.registry.problems import GemmProblem, OperandLayout
 from mps_ops.runtime.plan import Plan, Trial
 from mps_ops.runtime.spec import Spec
 
 
-def gemm_trial(
-    problem: GemmProblem,
-    epilogue: Epilogue,
-    launch: Callable[[Plan, Gemm], None],
-    generator: torch.Generator,
-) -> Trial:
+def sample_operands(
+    problem: GemmProblem, generator: torch.Generator, *, fenced: bool = True
+) -> dict[str, Tensor]:
+    """Named as in Gemm, and scaled for results of order 1."""
     batch, m, n, k, dtype = problem.batch, problem.m, problem.n, problem.k, problem.dtype
 
-    def operand(outer: int, layout: OperandLayout, scale: float) -> torch.Tensor:
-        fence = VECTOR_BYTES // dtype.itemsize if layout.vectorized else 1
+    def operand(outer: int, layout: OperandLayout, scale: float) -> Tensor:
+        fence = VECTOR_BYTES // dtype.itemsize * fenced if layout.vectorized else 1
         shape = (batch, outer, k) if layout.k_contiguous else (batch, k, outer)
         sample = fenced_sample(shape, dtype, generator, scale=scale, fence=fence)
         return sample if layout.k_contiguous else sample.mT
 
-    inputs = {"a": operand(m, problem.a, 1), "b": operand(n, problem.b, k**-0.5).mT}
-    expected = inputs["a"].double() @ inputs["b"].double()
-    for name, present, shape in (
-        ("bias", epilogue.has_bias, (n,) if epilogue.bias_is_row else (m, n)),
-        ("residual", epilogue.has_residual, (batch, m, n)),
-    ):
-        if present:
-            inputs[name] = fenced_sample(shape, dtype, generator)
-            expected = expected + inputs[name].double()
+    operands = {"a": operand(m, problem.a, 1), "b": operand(n, problem.b, k**-0.5).mT}
+    if problem.epilogue.has_bias:
+        shape = (n,) if problem.epilogue.bias_is_row else (m, n)
+        operands["bias"] = fenced_sample(shape, dtype, generator, fence=fenced)
+    if problem.epilogue.has_residual:
+        operands["residual"] = fenced_sample((batch, m, n), dtype, generator, fence=fenced)
+    return operands
 
+
+def gemm_trial(
+    problem: GemmProblem,
+    launch: Callable[[Plan, Gemm], None],
+    generator: torch.Generator,
+    *,
+    as_slices: bool = False,
+) -> Trial:
+    """With `as_slices`, operand a is what split-K's first launch would leave."""
+    epilogue = problem.epilogue
+    inputs = sample_operands(problem, generator)
+    a, b = inputs["a"].double(), inputs["b"].double()
+    expected = sum((inputs[name].double() for name in inputs.keys() - {"a", "b"}), a @ b)
     results = {"out": ACTIVATIONS[epilogue.activation].apply(expected)}
     if epilogue.keeps_preactivation:
         results["preactivation"] = expected
+    slices = [torch.einsum("bmk,bkn->bkmn", a, b).float().contiguous()] if as_slices else []
 
     def plan_trial(plan: Plan, *specs: Spec) -> list[Spec]:
-        outputs = {name: plan.allocate((batch, m, n), dtype) for name in results}
-        operands = dict(zip(inputs, specs, strict=True))
-        launch(plan, Gemm(**operands, **outputs, activation=epilogue.activation))
+        dtype = torch.float32 if epilogue.is_partial else problem.dtype
+        outputs = {name: plan.allocate(expected.shape, dtype) for name in results}
+        operands = dict(zip(inputs, specs[len(slices) :], strict=True))
+        gemm = Gemm.of(**operands, **outputs, activation=epilogue.activation)
+        launch(plan, replace(gemm, a=specs[0]))
         return list(outputs.values())
 
-    return Trial(list(inputs.values()), plan_trial, list(results.values()))
+    return Trial([*slices, *inputs.values()], plan_trial, list(results.values()))
 
 
 def ragged(size: int, *, in_vectors: bool) -> int:
     """A little more than `size`: odd, unless 16-byte loads must run along it."""
-    return size + (8 if in_vectors else 3)
+    return (size + 8) // 8 * 8 if in_vectors else size + 3 - size % 2

@@ -57,6 +57,11 @@ constexpr unsigned fragment_column(unsigned lane) {
   return (lane >> 1 & 4) | (lane << 1 & 2);
 }
 
+struct GroupFacts {
+  unsigned thread_index;
+  unsigned serial;  // counts the threadgroups that have run, from 1
+};
+
 // Room for any value that lanes may exchange.
 struct Message {
   unsigned long low;
@@ -84,6 +89,9 @@ void msl_require_all_lanes(msl::Site site);
 msl::PackedPair msl_multiply_accumulate(msl::PackedPair a, msl::PackedPair b, msl::PackedPair c,
                                         msl::Site site);
 void msl_reached_end();
+msl::GroupFacts msl_group_facts();
+void msl_enter_scope(unsigned simdgroups, msl::Site site);
+[[noreturn]] void msl_fail(const char* reason, msl::Site site);
 
 // Returns the lanes that took part. Their messages can be read until the caller next waits.
 unsigned msl_exchange(msl::Message mine, msl::Site site);

@@ -70,6 +70,20 @@ METAL_FUNC void require_all_lanes([[maybe_unused]] Site site) {
 #endif
 }
 
+METAL_FUNC void require(bool holds, const char* otherwise, Site site) {
+  if (!holds) {
+    msl_fail(otherwise, site);
+  }
+}
+
+METAL_FUNC GroupFacts group_facts() {
+  return msl_group_facts();
+}
+
+METAL_FUNC void enter_scope(uint simdgroups, Site site) {
+  msl_enter_scope(simdgroups, site);
+}
+
 METAL_FUNC uint compare_and_swap(const volatile void* address, uint expected, uint desired) {
   return msl_compare_and_swap(address, expected, desired);
 }

@@ -101,6 +101,9 @@ uint lane();
 void wait_for_threadgroup(bool orders_memory, Site site);
 void wait_for_simdgroup(bool orders_memory, Site site);
 void require_all_lanes(Site site);
+void require(bool holds, const char* otherwise, Site site);
+GroupFacts group_facts();
+void enter_scope(uint simdgroups, Site site);
 uint compare_and_swap(const volatile void* address, uint expected, uint desired);
 uint ballot(bool vote, Site site);
 

@@ -79,8 +79,12 @@ class Program:
         self.top_level = declarations.parse(self.tokens, range(len(self.tokens)))
         self.declarations = list(declarations.walk(self.top_level))
 
-    def includes(self, header: str) -> bool:
-        return f"#pragma msl include {header}" in self.tokens.texts
+    @property
+    def stand_in_includes(self) -> str:
+        """The directives that bring in our version of each header that the source included."""
+        note = "#pragma msl include "
+        headers = (text.removeprefix(note) for text in self.tokens.texts if text.startswith(note))
+        return "".join(f"#include <{name}>\n" for name in dict.fromkeys(["language.h", *headers]))
 
     def attributes(self, span: range) -> dict[str, range]:
         """The attributes directly within the span, each with the span of its arguments."""

@@ -99,8 +99,7 @@ def _as_cxx(program: Program, editor: Editor, constants: Mapping[int, int]) -> s
         for number, kernel in enumerate(program.kernels.values())
     ]
     rewrites.place_entries(program, editor, entries)
-    library = "library.h" if program.includes("metal_stdlib") else "language.h"
-    return f"#include <backend_strict.h>\n#include <{library}>\n{editor.render()}"
+    return f"#include <backend_strict.h>\n{program.stand_in_includes}{editor.render()}"
 
 
 def _erase_method_spaces(program: Program, editor: Editor) -> bool:

@@ -12,7 +12,7 @@ TORCH_HEADERS = "<c10/metal>"  # the executor knows this name
 def translate(
     program: Program, kernel: KernelFunction, *, for_cuda: bool, constants: Mapping[int, int]
 ) -> str:
-    """The text to follow the stand-in library. `constants` are function constants, by index."""
+    """The text to follow a backend's header. `constants` are function constants, by index."""
     editor = Editor(program.tokens)
     rewrites.rewrite_literals(program, editor)
     rewrites.rewrite_swizzles(program, editor)
@@ -27,7 +27,7 @@ def translate(
         _move_global_scope(program, editor)
     entry = f"MSL_ENTRY({rewrites.entry_call(program, editor, kernel)})"
     rewrites.place_entries(program, editor, [(kernel, entry)])
-    return editor.render()
+    return program.stand_in_includes + editor.render()
 
 
 def _label_torch_headers(program: Program, editor: Editor) -> None:

@@ -55,6 +55,7 @@ struct State {
   const Launch* launch;
   char* stacks;
   msl::ThreadIds group;  // the fields that its threads share
+  unsigned groups_run;
   Thread* running;
   Fiber scheduler;
   std::string failure;
@@ -266,6 +267,7 @@ void run_threadgroup() {
   const msl::Triple size = state.group.threads_per_threadgroup;
   const unsigned count = size.x * size.y * size.z;
   state.group.simdgroups_per_threadgroup = (count + kLanes - 1) / kLanes;
+  ++state.groups_run;
   start_threads(count);
   checker::threadgroup_started();
   while (const Thread* waiting = run_to_barrier(state.group.simdgroups_per_threadgroup)) {
@@ -395,6 +397,31 @@ msl::Message msl_message_from(unsigned lane) {
 
 void msl_reached_end() {
   state.running->simdgroup->reached_end |= sim::lane_bit(*state.running);
+}
+
+msl::GroupFacts msl_group_facts() {
+  return {state.running->index, state.groups_run};
+}
+
+void msl_fail(const char* reason, msl::Site site) {
+  sim::abandon_launch(sim::join(reason, ", at ", sim::describe(site)));
+}
+
+// Unlike a barrier, an MPP operation does not excuse the threads that have returned.
+void msl_enter_scope(unsigned simdgroups, msl::Site site) {
+  if (simdgroups == 1) {
+    return msl_require_all_lanes(site);
+  }
+  if (simdgroups != state.group.simdgroups_per_threadgroup) {
+    msl_fail("execution_simdgroups differs from the launch", site);
+  }
+  msl_threadgroup_barrier(false, site);
+  for (unsigned i = 0; i < simdgroups; ++i) {
+    if (state.simdgroups[i].alive != sim::kAllLanes) {
+      msl_fail("not every thread reaches the MPP operation", site);
+    }
+  }
+  msl_threadgroup_barrier(false, site);
 }
 
 unsigned msl_compare_and_swap(const volatile void* address, unsigned expected, unsigned desired) {

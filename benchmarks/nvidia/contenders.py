@@ -1,0 +1,143 @@
+"""Ways to compute x @ w.T on the GPU: ours and our peers', each under all of its settings."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mps_ops.ops.operator import OPERATORS
+from mps_ops.registry import candidates
+from mps_ops.registry.configs import Config
+from mps_ops.runtime.trials import compare
+from mps_ops.sim.nvidia import Argument, CudaLaunch, CudaPlan, workers
+from tools import peers
+
+Contender = Callable[[], Tensor]
+
+# Those that MLX instantiates.
+_STEEL_TILES = [
+    peers.SteelTile(*tile)
+    for tile in (
+        (64, 64, 16, 2, 2),
+        (64, 64, 16, 1, 2),
+        (64, 32, 32, 2, 2),
+        (32, 64, 16, 1, 2),
+        (32, 32, 16, 2, 2),
+        (64, 32, 8, 4, 1),
+    )
+]
+# At most this many fragments for a simdgroup, down and across; then simdgroups, down and across.
+_TINYGRAD_SHAPES = [
+    (*fragments, *simdgroups)
+    for fragments in ((2, 2), (4, 4), (5, 5), (8, 4), (4, 8))
+    for simdgroups in ((1, 4), (2, 2))
+]
+
+
+def operands(m: int, k: int, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """For results of order 1."""
+    x, w = torch.randn(m, k, device="cuda"), torch.randn(n, k, device="cuda") * k**-0.5
+    return x.to(dtype), w.to(dtype)
+
+
+def require_right(contenders: dict[str, Contender], expected: Tensor) -> None:
+    for name, contender in contenders.items():
+        if fault := compare(contender(), expected):
+            raise AssertionError(f"{name}, for an output of {tuple(expected.shape)}: {fault}")
+
+
+def ours(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: str = "none",
+    config: Config | None = None,
+) -> CudaPlan:
+    return CudaPlan(OPERATORS["linear"].plan, x, w, bias, residual, activation, config=config)
+
+
+def our_candidates(x: Tensor, w: Tensor) -> dict[str, Contender]:
+    """The rules' choice comes first."""
+    return {str(config): ours(x, w, config=config) for config in candidates("linear", x, w)}
+
+
+def _returning(out: Tensor, launch: CudaLaunch) -> Contender:
+    def run() -> Tensor:
+        launch()
+        return out
+
+    return run
+
+
+def steel(x: Tensor, w: Tensor) -> dict[str, Contender]:
+    (m, k), n = x.shape, len(w)
+    contenders = {}
+    for tile, swizzle_log in itertools.product(_STEEL_TILES, (0, 2)):
+        gemm = peers.steel_gemm(m, n, k, x.dtype, tile, swizzle_log)
+        source = gemm.source
+        if k * x.dtype.itemsize % 16 == 0:
+            source = _replaced(source, "short alignment = 1,", "short alignment = 16 / sizeof(T),")
+        out = x.new_full((m, n), torch.nan)
+        arguments: list[Argument] = [x, w, None, out, gemm.parameters, None, None, None]
+        launch = CudaLaunch(
+            source, "steel", arguments, gemm.groups, gemm.group_size, gemm.constants
+        )
+        contenders[f"steel {tuple(tile)} swizzle{1 << swizzle_log}"] = _returning(out, launch)
+    return contenders
+
+
+def _replaced(text: str, old: str, new: str) -> str:
+    if old not in text:
+        raise LookupError(f"MLX no longer has {old!r}")
+    return text.replace(old, new)
+
+
+def tinygrad(x: Tensor, w: Tensor) -> dict[str, Contender]:
+    """Its own search needs a Mac to time on, so we search a grid of its options instead."""
+    (m, k), n = x.shape, len(w)
+    settings = [None, *dict.fromkeys(_fitted(m, n, *shape) for shape in _TINYGRAD_SHAPES)]
+    jobs = [workers().submit(_render_tinygrad, m, k, n, x.dtype, each) for each in settings]
+    contenders = {}
+    for setting, job in zip(settings, jobs, strict=True):
+        if kernel := job.result():
+            out = x.new_full((m, n), torch.nan)
+            arguments = [{"x": x, "w": w, "out": out}[name] for name in kernel.buffers]
+            launch = CudaLaunch(
+                kernel.source, kernel.name, arguments, kernel.groups, kernel.group_size
+            )
+            contenders[f"tinygrad {setting or 'default'}"] = _returning(out, launch)
+    return contenders
+
+
+def _fitted(m: int, n: int, *limits: int) -> tuple[int, ...]:
+    """tinygrad can only divide an axis evenly."""
+    left = [-(-m // 8), -(-n // 8)]
+    factors = []
+    for index, limit in enumerate(limits):
+        factors.append(max(each for each in range(1, limit + 1) if left[index % 2] % each == 0))
+        left[index % 2] //= factors[-1]
+    return tuple(factors)
+
+
+def _render_tinygrad(
+    m: int, k: int, n: int, dtype: torch.dtype, factors: tuple[int, ...] | None
+) -> peers.TinygradKernel | None:
+    import tinygrad
+    from tinygrad.codegen.opt import KernelOptError, Opt, OptOps
+
+    opts = None
+    if factors is not None:
+        kinds = itertools.product((OptOps.UPCAST, OptOps.LOCAL), (0, 1))
+        splits = [Opt(*kind, by) for kind, by in zip(kinds, factors, strict=True) if by > 1]
+        opts = (Opt(OptOps.TC, 0, (-1, 2, 1)), *splits)  # tensor cores, padding where needed
+    element = getattr(tinygrad.dtypes, str(dtype).removeprefix("torch."))
+    x, w = (tinygrad.Tensor.empty(rows, k, dtype=element, device="NULL") for rows in (m, n))
+    names = {x.uop.buffer: "x", w.uop.buffer: "w"}
+    try:
+        with tinygrad.Context(DEV="NULL"):
+            (kernel,) = peers.tinygrad_kernels((x @ w.T).contiguous(), opts)
+    except KernelOptError:
+        return None
+    return kernel._replace(buffers=[names.get(buffer, "out") for buffer in kernel.buffers])

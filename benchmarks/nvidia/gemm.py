@@ -1,0 +1,184 @@
+"""The GEMM tables of docs/performance.md. Run on an NVIDIA GPU: python -m benchmarks.nvidia.gemm
+
+Every contender's result is compared with float64 before it is timed. "Ours" is the fastest of
+`registry.candidates`, as the tuner would choose, since the rules are written for Apple's GPUs.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.nvidia import contenders
+from benchmarks.nvidia.contenders import Contender, operands, our_candidates, ours, require_right
+from benchmarks.nvidia.timing import ceiling, time_all
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.registry import candidates
+from mps_ops.registry.reference_shapes import REFERENCE_SHAPES, Shape
+from mps_ops.runtime.device import set_device
+from mps_ops.sim.nvidia import this_gpu
+
+_SHAPES = {shape.label: shape for shape in REFERENCE_SHAPES}
+_LLAMA = [shape for shape in REFERENCE_SHAPES if shape.label.startswith("llama")]
+_LARGE_WEIGHTS = [(4096, 4096), (4096, 11008), (11008, 4096), (2048, 8192), (8192, 2048)]  # K, N
+_BYTES_PAST_THE_CACHE = 400e6
+
+Times = dict[str, float]
+Table = Iterator[list[str]]
+
+_log: dict[str, Times] = {}
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _race(title: str, entrants: dict[str, Contender], x: Tensor, w: Tensor) -> Times:
+    require_right(entrants, x.double() @ w.double().T)
+    _log[title] = time_all(entrants)
+    return _log[title]
+
+
+@functools.cache
+def _our_times(shape: Shape, dtype: torch.dtype) -> Times:
+    """The rules' choice first, and cuBLAS last."""
+    x, w = operands(*shape[1:], dtype)
+    entrants = our_candidates(x, w)
+    entrants["cuBLAS"] = functools.partial(F.linear, x, w)
+    return _race(f"{shape.label} {_name(dtype)}", entrants, x, w)
+
+
+def _best(times: Times) -> str:
+    return min((name for name in times if name != "cuBLAS"), key=times.__getitem__)
+
+
+def _best_rate(shape: Shape, dtype: torch.dtype) -> float:
+    times = _our_times(shape, dtype)
+    return shape.flops / times[_best(times)]
+
+
+def reference() -> Table:
+    """TFLOP/s on the reference shapes, and the share of the ceiling"""
+    yield ["shape", "dtype", "ceiling", "cuBLAS", "ours", "share", "by rule", "best config"]
+    for dtype in METAL_TYPES:
+        for shape in REFERENCE_SHAPES:
+            times = _our_times(shape, dtype)
+            best, by_rule = _best_rate(shape, dtype), shape.flops / next(iter(times.values()))
+            rates = (ceiling(dtype), shape.flops / times["cuBLAS"], best)
+            shares = (f"{rate / ceiling(dtype):.0%}" for rate in (best, by_rule))
+            cells = (f"{rate / 1e12:.1f}" for rate in rates)
+            yield [shape.label, _name(dtype), *cells, *shares, _best(times)]
+
+
+def peers() -> Table:
+    """Microseconds in float32, against MLX's steel GEMM and tinygrad, each at its best"""
+    yield ["shape", "ours", "steel", "tinygrad", "ratio", "by rule"]
+    ratios = []
+    for shape in REFERENCE_SHAPES:
+        x, w = operands(*shape[1:], torch.float32)
+        groups = [our_candidates(x, w), contenders.steel(x, w), contenders.tinygrad(x, w)]
+        entrants = {name: each for group in groups for name, each in group.items()}
+        times = _race(f"{shape.label} peers", entrants, x, w)
+        best = [min(times[name] for name in group) for group in groups]
+        ratios.append([min(best[1:]) / time for time in (best[0], next(iter(times.values())))])
+        cells = (f"{time * 1e6:.1f}" for time in best)
+        yield [shape.label, *cells, *(f"{ratio:.2f}x" for ratio in ratios[-1])]
+    means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    yield ["geometric mean", "", "", "", *(f"{mean:.2f}x" for mean in means)]
+
+
+def ragged() -> Table:
+    """The rate on a ragged shape, over that on its aligned neighbour"""
+    yield ["shape", *map(_name, METAL_TYPES)]
+    for label, rounded in ("seq-1023", {"m": 1024}), ("vocab-32001", {"n": 32000}):
+        odd = _SHAPES[label]
+        even = odd._replace(label=f"{label} aligned", **rounded)
+        ratios = (_best_rate(odd, dtype) / _best_rate(even, dtype) for dtype in METAL_TYPES)
+        yield [label, *(f"{ratio:.2f}x" for ratio in ratios)]
+
+
+def _in_turn(calls: list[Contender]) -> Contender:
+    return lambda: [call() for call in calls][-1]
+
+
+def _decode_times(m: int, k: int, n: int, dtype: torch.dtype, orientation: str) -> Times:
+    """For one call. Each contender goes through more weights than the cache holds."""
+    x, w = operands(m, k, n, dtype)
+    w = w if orientation == "NT" else w.T.contiguous().T
+    copies = [w.clone() for _ in range(1 + int(_BYTES_PAST_THE_CACHE / w.nbytes))]
+    entrants = {
+        str(config): _in_turn([ours(x, copy, config=config) for copy in copies])
+        for config in candidates("linear", x, w)
+        if config.tile_m <= 16
+    }
+    entrants["cuBLAS"] = _in_turn([functools.partial(F.linear, x, copy) for copy in copies])
+    times = _race(f"M={m} K={k} N={n} {orientation} {_name(dtype)}", entrants, x, w)
+    return {name: time / len(copies) for name, time in times.items()}
+
+
+def decode() -> Table:
+    """A few rows, with the cache defeated: M=1 against cuBLAS, and more rows' time over M=1's"""
+    more_rows = (2, 4, 8, 16)
+    yield ["K x N", "weight", "TB/s", "to cuBLAS", "by rule", *(f"M={m}" for m in more_rows)]
+    for dtype, orientation in (torch.half, "NT"), (torch.half, "NN"), (torch.float32, "NT"):
+        for k, n in _LARGE_WEIGHTS:
+            one, *more = (_decode_times(m, k, n, dtype, orientation) for m in (1, *more_rows))
+            best = one[_best(one)]
+            ratios = [one["cuBLAS"] / time for time in (best, next(iter(one.values())))]
+            ratios += [times[_best(times)] / best for times in more]
+            bandwidth = f"{k * n * dtype.itemsize / best / 1e12:.2f}"
+            cells = (f"{ratio:.2f}x" for ratio in ratios)
+            yield [f"{k} x {n}", f"{orientation} {_name(dtype)}", bandwidth, *cells]
+
+
+def fusion() -> Table:
+    """The time that bias, GELU and residual add to the plain GEMM, each with its best config"""
+    yield ["shape", *map(_name, METAL_TYPES)]
+    for shape in _LLAMA:
+        yield [shape.label, *(f"{_cost_of_fusing(shape, dtype):+.1%}" for dtype in METAL_TYPES)]
+
+
+def _cost_of_fusing(shape: Shape, dtype: torch.dtype) -> float:
+    x, w = operands(*shape[1:], dtype)
+    bias, residual = x.new_empty(shape.n).normal_(), x.new_empty(shape.m, shape.n).normal_()
+    known = _our_times(shape, dtype)
+    leaders = sorted(candidates("linear", x, w), key=lambda config: known[str(config)])[:6]
+    plain: dict[str, Contender] = {str(each): ours(x, w, config=each) for each in leaders}
+    fused: dict[str, Contender] = {
+        f"{each} fused": ours(x, w, bias, residual, "gelu", each) for each in leaders
+    }
+    require_right(fused, F.gelu(x.double() @ w.double().T + bias + residual))
+    times = _log[f"{shape.label} {_name(dtype)} fused"] = time_all(plain | fused, rounds=15)
+    return min(times[name] for name in fused) / min(times[name] for name in plain) - 1
+
+
+TABLES: dict[str, Callable[[], Table]] = {
+    table.__name__: table for table in (reference, ragged, fusion, decode, peers)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--json", type=Path, help="write every contender's seconds here")
+    options = parser.parse_args()
+    set_device(this_gpu())
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    print(f"{this_gpu().name}, torch {torch.__version__}")
+    for name in options.only:
+        print(f"\n{TABLES[name].__doc__}\n")
+        for index, row in enumerate(TABLES[name]()):
+            print("|", " | ".join(row), "|" + f"\n{'|---' * len(row)}|" * (index == 0), flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(_log, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+// One row times a matrix. A threadgroup computes TILE_N outputs. Its threads read neighbouring
+// patches of b, whichever way b lies, and at the end add up what they found.
+// Macros: TILE_N, SIMDGROUPS, UNROLLS, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, and
+// the epilogue's.
+#include "gemm/patch_loader.h"
+#include "gemm/shared_sums.h"
+
+CONSTANT int THREADS = 32 * SIMDGROUPS;
+CONSTANT int WIDTH = 16 / sizeof(ELEMENT);
+CONSTANT int COLUMNS = B_K_CONTIGUOUS ? TILE_N : WIDTH;  // of one thread
+CONSTANT int LANES_ACROSS = TILE_N / COLUMNS;
+CONSTANT int STEP = THREADS / LANES_ACROSS * WIDTH;  // how much of k a threadgroup reads at once
+
+using LoaderA = PatchLoader<ELEMENT, 1, WIDTH, A_K_CONTIGUOUS, A_VECTORIZED>;
+using LoaderB = PatchLoader<ELEMENT, COLUMNS, WIDTH, B_K_CONTIGUOUS, B_VECTORIZED>;
+
+template <bool PARTIAL>
+METAL_FUNC void accumulate(thread float* sums, thread LoaderA& a, thread LoaderB& b, uint k,
+                           uint end) {
+  b.fetch<PARTIAL>(k, end);
+  a.fetch<PARTIAL>(k, end);
+  UNROLL
+  for (int j = 0; j < WIDTH; ++j) {
+    UNROLL
+    for (int column = 0; column < COLUMNS; ++column) {
+      sums[column] = fma(float(a.at(0, j)), float(b.at(column, j)), sums[column]);
+    }
+  }
+}
+
+[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
+                 uint3 group [[threadgroup_position_in_grid]],
+                 uint simdgroup_index [[simdgroup_index_in_threadgroup]],
+                 uint lane [[thread_index_in_simdgroup]]) {
+  threadgroup float shared_sums[SIMDGROUPS * TILE_N];
+
+  const uint2 origin = uint2(group.x * TILE_N, group.y);
+  const BatchPosition batch(params, group.z);
+  const uint depth = batch.depth(params);
+  const uint thread_index = 32 * simdgroup_index + lane;
+  const uint first_column = lane % LANES_ACROSS * COLUMNS;
+
+  LoaderA loader_a(a + batch.offset(params.a), params.a.row, params.a.column, origin.y, params.m);
+  LoaderB loader_b(b + batch.offset(params.b), params.b.column, params.b.row,
+                   origin.x + first_column, params.n);
+
+  float sums[COLUMNS] = {};
+  uint k = thread_index / LANES_ACROSS * WIDTH;
+  for (; k + (UNROLLS - 1) * STEP + WIDTH <= depth; k += UNROLLS * STEP) {
+    UNROLL
+    for (int turn = 0; turn < UNROLLS; ++turn) {
+      accumulate<false>(sums, loader_a, loader_b, k + turn * STEP, depth);
+    }
+  }
+  for (; k < depth; k += STEP) {
+    accumulate<true>(sums, loader_a, loader_b, k, depth);
+  }
+
+  UNROLL
+  for (int column = 0; column < COLUMNS; ++column) {
+    UNROLL
+    for (int distance = LANES_ACROSS; distance < 32; distance *= 2) {
+      sums[column] += simd_shuffle_xor(sums[column], ushort(distance));
+    }
+    if (lane < LANES_ACROSS) {
+      shared_sums[simdgroup_index * TILE_N + first_column + column] = sums[column];
+    }
+  }
+  finish_shared_sums<SIMDGROUPS, 1, TILE_N>(shared_sums, Epilogue(EPILOGUE_OPERANDS, batch), origin,
+                                            uint2(params.n, params.m), thread_index);
+}

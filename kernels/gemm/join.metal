@@ -1,0 +1,20 @@
+// The second launch of split-K: adds up the slices' sums in a fixed order, then does the epilogue.
+// The slices are operand a, where `k` counts them and `a.column` steps from one to the next.
+// Macros: KERNEL_NAME, THREADS, and the epilogue's.
+#include "gemm/epilogue.h"
+
+[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+void KERNEL_NAME(device const float* slices, EPILOGUE_BUFFERS,
+                 uint3 position [[thread_position_in_grid]]) {
+  const uint row = position.x / params.n;
+  if (row >= params.m) {
+    return;
+  }
+  const BatchPosition batch(params, position.z);
+  slices += batch.offset(params.a) + position.x;
+  float total = 0.0f;
+  for (uint slice = 0; slice < params.k; ++slice) {
+    total += slices[slice * params.a.column];
+  }
+  Epilogue(EPILOGUE_OPERANDS, batch).finish(total, row, position.x - row * params.n);
+}

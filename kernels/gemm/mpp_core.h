@@ -1,0 +1,121 @@
+// The multiply core for macOS 26.2 and later: MetalPerformancePrimitives' matmul2d, which is the
+// only way to an M5's matrix units. Its tensors list their axes innermost first.
+#pragma once
+
+#include "common.h"
+
+// clang-format off
+#include <metal_tensor>
+#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
+// clang-format on
+
+template <typename T>
+using Matrix = tensor<device T, dextents<int32_t, 2>, tensor_inline>;
+
+// `lines` lines of `length` neighbours, `pitch` apart. MPP takes no const elements.
+template <typename T>
+METAL_FUNC Matrix<T> matrix_at(device const T* first, uint length, uint lines, uint pitch) {
+  // A single line comes with a pitch of 0.
+  const array<int32_t, 2> strides = {1, int32_t(max(pitch, length))};
+  return Matrix<T>(const_cast<device T*>(first), dextents<int32_t, 2>(int(length), int(lines)),
+                   strides);
+}
+
+// The OUTER x k panel of an operand that one tile needs. "Outer" is m for a, and n for b.
+template <typename T, int OUTER, bool K_CONTIGUOUS>
+struct Panel {
+  // MPP has misaddressed slices 2 GB from their base, so each panel gets a base of its own.
+  static METAL_FUNC Matrix<T> at(device const T* operand, uint outer_stride, uint k_stride,
+                                 uint outer_start, uint outer_size, uint depth) {
+    operand += ulong(outer_start) * outer_stride;
+    const uint outer = min(outer_size - outer_start, uint(OUTER));
+    return K_CONTIGUOUS ? matrix_at<T>(operand, depth, outer, outer_stride)
+                        : matrix_at<T>(operand, outer, depth, k_stride);
+  }
+
+  // With a static extent, MPP checks no edge.
+  static METAL_FUNC auto unchecked(thread Matrix<T>& panel) {
+    constexpr size_t LENGTH = K_CONTIGUOUS ? dynamic_extent : size_t(OUTER);
+    constexpr size_t LINES = K_CONTIGUOUS ? size_t(OUTER) : dynamic_extent;
+    return panel.template slice<LENGTH, LINES>(0, 0);
+  }
+};
+
+template <typename T, int ROWS, int COLUMNS, int SCOPE, bool TRANSPOSE_LEFT, bool TRANSPOSE_RIGHT>
+struct MppCore {
+  // One tile, over all of k. `origin` is its (column, row) in the output, whose `size` is (n, m).
+  // Which thread holds which sum differs from chip to chip, so we always ask.
+  template <bool ON_EDGE, typename Left, typename Right, typename Output>
+  static METAL_FUNC void run(thread Left& left, thread Right& right, thread const Output& output,
+                             uint2 origin, uint2 size) {
+    // As in PyTorch. Relaxed, a float would keep 11 bits.
+    constexpr bool RELAXED = sizeof(T) == 2;
+    constexpr auto DESCRIPTOR = mpp::tensor_ops::matmul2d_descriptor(
+        ROWS, COLUMNS, static_cast<int>(dynamic_extent), TRANSPOSE_LEFT, TRANSPOSE_RIGHT, RELAXED,
+        mpp::tensor_ops::matmul2d_descriptor::mode::multiply);
+    mpp::tensor_ops::matmul2d<DESCRIPTOR, execution_simdgroups<SCOPE>> product;
+
+    auto sums = product.template get_destination_cooperative_tensor<Left, Right, float>();
+    product.run(left, right, sums);
+    if (ON_EDGE) {
+      finish_one_by_one(sums, output, origin, size);
+    } else {
+      using Result = typename Output::Result;
+      auto results = product.template get_destination_cooperative_tensor<Left, Right, Result>();
+      finish_together(sums, results, output, origin);
+    }
+  }
+
+ private:
+  template <typename Sums>
+  static METAL_FUNC uint2 place_of(thread Sums& sums, uint16_t i) {
+    const auto index = sums.get_multidimensional_index(i);
+    return uint2(uint(index[0]), uint(index[1]));
+  }
+
+  template <typename Sums, typename Output>
+  static METAL_FUNC void finish_one_by_one(thread Sums& sums, thread const Output& output,
+                                           uint2 origin, uint2 size) {
+    UNROLL
+    for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
+      if (sums.is_valid_element(i)) {
+        const uint2 at = origin + place_of(sums, i);
+        if (at.x < size.x && at.y < size.y) {
+          output.finish(sums[i], at.y, at.x);
+        }
+      }
+    }
+  }
+
+  template <typename Sums, typename Results, typename Output>
+  static METAL_FUNC void finish_together(thread Sums& sums, thread Results& results,
+                                         thread const Output& output, uint2 origin) {
+    UNROLL
+    for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
+      if (sums.is_valid_element(i)) {
+        const uint2 at = origin + place_of(sums, i);
+        sums[i] = output.add_operands(sums[i], at.y, at.x);
+        results[i] = static_cast<typename Output::Result>(sums[i]);
+      }
+    }
+    if (output.keeps_preactivation()) {
+      store(results, output.preactivation, output.pitch(), origin);
+    }
+    UNROLL
+    for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
+      if (sums.is_valid_element(i)) {
+        results[i] = output.activate(sums[i]);
+      }
+    }
+    store(results, output.out, output.pitch(), origin);
+  }
+
+  template <typename Results, typename Result>
+  static METAL_FUNC void store(thread Results& results, device Result* matrix, uint pitch,
+                               uint2 origin) {
+    auto tile =
+        matrix_at<Result>(matrix + ulong(origin.y) * pitch + origin.x, COLUMNS, ROWS, pitch);
+    auto unchecked = tile.template slice<COLUMNS, ROWS>(0, 0);
+    results.store(unchecked);
+  }
+};

@@ -1,0 +1,30 @@
+"""The host's side of kernels/gemm/epilogue.h."""
+
+import torch
+
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.ops.activations import ACTIVATIONS
+from mps_ops.registry.problems import Epilogue
+
+
+def name_suffix(epilogue: Epilogue) -> str:
+    parts = {
+        "bias" if epilogue.bias_is_row else "matrixbias": epilogue.has_bias,
+        "residual": epilogue.has_residual,
+        epilogue.activation: epilogue.activation != "none",
+        "training": epilogue.keeps_preactivation,
+        "partial": epilogue.is_partial,
+    }
+    return "".join(f"_{name}" for name, present in parts.items() if present)
+
+
+def epilogue_macros(epilogue: Epilogue, dtype: torch.dtype) -> dict[str, str | int]:
+    return {
+        "ELEMENT": METAL_TYPES[dtype],
+        "RESULT": "float" if epilogue.is_partial else METAL_TYPES[dtype],
+        "ACTIVATION": ACTIVATIONS[epilogue.activation].metal_name,
+        "HAS_BIAS": epilogue.has_bias,
+        "BIAS_IS_ROW": epilogue.bias_is_row,
+        "HAS_RESIDUAL": epilogue.has_residual,
+        "KEEPS_PREACTIVATION": epilogue.keeps_preactivation,
+    }

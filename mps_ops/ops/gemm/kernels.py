@@ -1,0 +1,97 @@
+"""The host's side of the kernels in kernels/gemm/ that multiply."""
+
+from dataclasses import asdict, dataclass, replace
+
+import torch
+
+from mps_ops.codegen.assembly import METAL_TYPES, assemble
+from mps_ops.ops.gemm.epilogue import epilogue_macros, name_suffix
+from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.ops.gemm.trial import gemm_trial, ragged
+from mps_ops.registry.configs import Config, GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
+from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
+from mps_ops.runtime.plan import Kernel, Plan, Trial
+
+_FILES = {
+    SimdgroupConfig: "gemm/simdgroup.metal",
+    MppConfig: "gemm/mpp.metal",
+    ThinConfig: "gemm/thin.metal",
+    GemvConfig: "gemm/gemv.metal",
+}
+
+
+@dataclass(frozen=True)
+class GemmKernel(Kernel):
+    tile: Config  # without a schedule
+    dtype: torch.dtype
+    a: OperandLayout
+    b: OperandLayout
+    epilogue: Epilogue
+    aligned: bool = False  # no tile hangs over an edge. Only MPP gains by knowing
+
+    @classmethod
+    def for_problem(cls, config: Config, problem: GemmProblem) -> "GemmKernel":
+        kernel = cls(config.unscheduled(), problem.dtype, problem.a, problem.b, problem.epilogue)
+        if not isinstance(config, MppConfig):
+            return kernel
+        return replace(
+            kernel,
+            a=problem.a._replace(vectorized=False),  # MPP does its own loading
+            b=problem.b._replace(vectorized=False),
+            aligned=problem.m % config.tile_m == 0 and problem.n % config.tile_n == 0,
+        )
+
+    @property
+    def name(self) -> str:
+        tile = str(self.tile).replace(" ", "_") + "_aligned" * self.aligned
+        a = ("n" if self.a.k_contiguous else "t") + "v" * self.a.vectorized
+        b = ("t" if self.b.k_contiguous else "n") + "v" * self.b.vectorized
+        return f"gemm_{METAL_TYPES[self.dtype]}_{tile}_{a}{b}{name_suffix(self.epilogue)}"
+
+    @property
+    def source(self) -> str:
+        macros = {name.upper(): value for name, value in asdict(self.tile).items()}
+        del macros["SWIZZLE"], macros["SPLITS"]
+        macros.update(
+            KERNEL_NAME=self.name,
+            ALIGNED=self.aligned,
+            A_K_CONTIGUOUS=self.a.k_contiguous,
+            A_VECTORIZED=self.a.vectorized,
+            B_K_CONTIGUOUS=self.b.k_contiguous,
+            B_VECTORIZED=self.b.vectorized,
+        )
+        file = _FILES[type(self.tile)]
+        return assemble(file, **macros, **epilogue_macros(self.epilogue, self.dtype))
+
+    def launch(self, plan: Plan, gemm: Gemm, config: Config, flops: int = 0) -> None:
+        matrices = gemm.matrices
+        across, down = -(-matrices.n // config.tile_n), -(-matrices.m // config.tile_m)
+        swizzle = config.swizzle if config.can_swizzle else 1
+        plan.launch(
+            self,
+            [gemm.a, gemm.b, *gemm.epilogue_buffers],
+            matrices.pack(swizzle),
+            groups=(across * swizzle, -(-down // swizzle), matrices.batch),
+            group_size=config.threads,
+            config=config,
+            flops=flops,
+        )
+
+    def trial(self, generator: torch.Generator) -> Trial:
+        """Whole tiles and ragged ones, and enough of k for both the main loop and its tail."""
+        a, b, tile = self.a, self.b, self.tile
+        m, n = 2 * tile.tile_m, 2 * tile.tile_n
+        if not self.aligned:
+            m = ragged(tile.tile_m, in_vectors=a.vectorized and not a.k_contiguous)
+            n = ragged(tile.tile_n, in_vectors=b.vectorized and not b.k_contiguous)
+        k = ragged(_depth(tile), in_vectors=any(x.vectorized and x.k_contiguous for x in (a, b)))
+        problem = GemmProblem(m, n, k, 2, self.dtype, a, b, self.epilogue)
+        return gemm_trial(problem, lambda plan, gemm: self.launch(plan, gemm, tile), generator)
+
+
+def _depth(tile: Config) -> int:
+    if isinstance(tile, GemvConfig):
+        return 8 * tile.unrolls * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
+    if isinstance(tile, ThinConfig):
+        return 64 * tile.simdgroups
+    return 2 * tile.tile_k if isinstance(tile, SimdgroupConfig) else 32

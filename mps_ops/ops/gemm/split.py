@@ -1,0 +1,94 @@
+"""Split-K: one launch leaves a float32 sum for each slice of k, and a second adds them in order."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from mps_ops.codegen.assembly import METAL_TYPES, assemble
+from mps_ops.ops.gemm.epilogue import epilogue_macros, name_suffix
+from mps_ops.ops.gemm.geometry import Gemm, Matrices, MatrixStrides
+from mps_ops.ops.gemm.kernels import GemmKernel
+from mps_ops.ops.gemm.trial import gemm_trial
+from mps_ops.registry.configs import Config
+from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
+from mps_ops.registry.rules import most_splits
+from mps_ops.runtime.plan import Kernel, Plan, Trial
+from mps_ops.runtime.spec import Spec
+
+_THREADS = 128
+_SLICE_MULTIPLE = 64  # keeps vector loads aligned, and every slice but the last in whole tiles
+
+
+@dataclass(frozen=True)
+class JoinKernel(Kernel):
+    dtype: torch.dtype
+    epilogue: Epilogue
+
+    @property
+    def name(self) -> str:
+        return f"gemm_join_{METAL_TYPES[self.dtype]}{name_suffix(self.epilogue)}"
+
+    @property
+    def source(self) -> str:
+        macros = epilogue_macros(self.epilogue, self.dtype)
+        return assemble("gemm/join.metal", KERNEL_NAME=self.name, THREADS=_THREADS, **macros)
+
+    def launch(self, plan: Plan, gemm: Gemm, slices: Spec, config: Config | None = None) -> None:
+        """`slices` is dense: (batch, slices, m, n)."""
+        _, count, m, n = slices.shape
+        batch_strides = _dense_batch_strides(gemm.matrices.batch_sizes, count * m * n)
+        matrices = gemm.matrices._replace(k=count, a=MatrixStrides(n, m * n, batch_strides))
+        plan.launch(
+            self,
+            [slices, *gemm.epilogue_buffers],
+            matrices.pack(),
+            groups=(-(-m * n // _THREADS), 1, matrices.batch),
+            group_size=_THREADS,
+            config=config,
+        )
+
+    def trial(self, generator: torch.Generator) -> Trial:
+        layout = OperandLayout(k_contiguous=True, vectorized=False)
+        problem = GemmProblem(7, 37, 3, 2, self.dtype, layout, layout, self.epilogue)
+        return gemm_trial(
+            problem, lambda plan, gemm: self.launch(plan, gemm, gemm.a), generator, as_slices=True
+        )
+
+
+def slice_depth(gemm: Gemm, config: Config) -> int | None:
+    """None if this GEMM stays whole."""
+    problem = gemm.problem
+    splits = min(config.splits, most_splits(problem))
+    if splits < 2 or not gemm.matrices.spare_batch_axes:
+        return None
+    depth = -(-problem.k // (splits * _SLICE_MULTIPLE)) * _SLICE_MULTIPLE
+    return depth if depth < problem.k else None
+
+
+def split_kernels(problem: GemmProblem, config: Config) -> tuple[GemmKernel, JoinKernel]:
+    partial = replace(problem, epilogue=Epilogue(is_partial=True))
+    return GemmKernel.for_problem(config, partial), JoinKernel(problem.dtype, problem.epilogue)
+
+
+def launch_split(plan: Plan, gemm: Gemm, config: Config, depth: int) -> None:
+    m, n, k, _, batch_sizes, a, b, *_ = gemm.matrices
+    count = -(-k // depth)
+    slices = plan.allocate((gemm.matrices.batch, count, m, n), torch.float32)
+    sliced = Matrices(
+        m,
+        n,
+        k=depth,
+        last_k=k - (count - 1) * depth,
+        batch_sizes=(count, *batch_sizes),
+        a=a._replace(batch=(depth * a.column, *a.batch)),
+        b=b._replace(batch=(depth * b.row, *b.batch)),
+        out=MatrixStrides(n, 1, _dense_batch_strides((count, *batch_sizes), m * n)),
+    )
+    multiply, join = split_kernels(gemm.problem, config)
+    multiply.launch(plan, Gemm(sliced, gemm.a, gemm.b, slices), config, gemm.problem.flops)
+    join.launch(plan, gemm, slices, config)
+
+
+def _dense_batch_strides(sizes: tuple[int, ...], innermost: int) -> tuple[int, ...]:
+    return tuple(innermost * math.prod(sizes[:axis]) for axis in range(len(sizes)))

@@ -1,0 +1,57 @@
+"""The only list of tiles. Those with a name are chosen by rule; the others only by measurement."""
+
+from mps_ops.registry.configs import Config, GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
+
+SHORT_16 = SimdgroupConfig(16, 64, 16, 1, 2)
+SHORT_32 = SimdgroupConfig(32, 64, 16, 1, 2)
+SMALL = SimdgroupConfig(32, 32, 32, 2, 2)
+TINY = SimdgroupConfig(16, 16, 32, 1, 1)
+NARROW = SimdgroupConfig(64, 32, 32, 2, 2)
+SQUARE = SimdgroupConfig(64, 64, 16, 2, 2)
+SQUARE_TWO_SIMDGROUPS = SimdgroupConfig(64, 64, 16, 1, 2)
+
+SIMDGROUP_TILES = (
+    SQUARE,
+    NARROW,
+    SQUARE_TWO_SIMDGROUPS,
+    SHORT_32,
+    SMALL,
+    SHORT_16,
+    TINY,
+    SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(128, 64, 32, 2, 2, prefetch=True),
+)
+
+MPP_SMALL = MppConfig(32, 32, 4)
+MPP_SHORT = MppConfig(32, 64, 2)
+MPP_SQUARE = MppConfig(64, 64, 2)
+
+# From a PyTorch maintainer's public script for tuning MPP.
+MPP_TILES = (
+    MPP_SQUARE,
+    MPP_SHORT,
+    MPP_SMALL,
+    MppConfig(32, 32, 2),
+    MppConfig(64, 32, 2),
+    MppConfig(32, 64, 4),
+    MppConfig(64, 32, 4),
+    MppConfig(64, 64, 4),
+    MppConfig(128, 32, 4),
+    MppConfig(128, 64, 4),
+    MppConfig(128, 128, 4),
+)
+
+GEMV_SHALLOW = GemvConfig(1, 4, 1, b_k_contiguous=True)
+GEMV_DEEP = GemvConfig(1, 4, 4, b_k_contiguous=True)
+GEMV_ACROSS = GemvConfig(1, 64, 8, b_k_contiguous=False)
+
+GEMV_TILES = (GEMV_DEEP, GEMV_SHALLOW, GEMV_ACROSS)
+
+THIN_8 = ThinConfig(8, 16, 4)
+THIN_16 = ThinConfig(16, 16, 4)
+THIN_8_WIDE = ThinConfig(8, 32, 4)
+THIN_16_WIDE = ThinConfig(16, 32, 4)
+
+THIN_TILES = (THIN_8, THIN_16, THIN_8_WIDE, THIN_16_WIDE)
+
+TILES: tuple[Config, ...] = (*GEMV_TILES, *THIN_TILES, *SIMDGROUP_TILES, *MPP_TILES)
