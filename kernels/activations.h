@@ -36,7 +36,8 @@ METAL_FUNC float normal_cdf(float x) {
   p = fma(p, t, 0.109672854f);
   p = fma(p, t, 0.124903275f);
   p = fma(p, t, 0.12466235f);
-  const float tail = t * p * exp(-0.5f * x * x);
+  // The fast exp errs by about x * x ulps here, as rounding its argument does anyway.
+  const float tail = t * p * fast::exp(-0.5f * x * x);
   return x < 0.0f ? tail : 1.0f - tail;
 }
 

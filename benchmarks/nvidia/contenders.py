@@ -27,6 +27,10 @@ _STEEL_TILES = [
         (64, 32, 8, 4, 1),
     )
 ]
+# A thread's share of a tile, up to 16 bytes.
+_WIDEST_READ = (
+    "(BROWS * BCOLS / tgp_size > 16 / sizeof(T) ? 16 / sizeof(T) : BROWS * BCOLS / tgp_size)"
+)
 # At most this many fragments for a simdgroup, down and across; then simdgroups, down and across.
 _TINYGRAD_SHAPES = [
     (*fragments, *simdgroups)
@@ -78,7 +82,7 @@ def steel(x: Tensor, w: Tensor) -> dict[str, Contender]:
         gemm = peers.steel_gemm(m, n, k, x.dtype, tile, swizzle_log)
         source = gemm.source
         if k * x.dtype.itemsize % 16 == 0:
-            source = _replaced(source, "short alignment = 1,", "short alignment = 16 / sizeof(T),")
+            source = _replaced(source, "short alignment = 1,", f"short alignment = {_WIDEST_READ},")
         out = x.new_full((m, n), torch.nan)
         arguments: list[Argument] = [x, w, None, out, gemm.parameters, None, None, None]
         launch = CudaLaunch(

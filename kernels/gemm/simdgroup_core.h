@@ -26,21 +26,16 @@ struct SimdgroupCore {
   // With OVERLAP the next tile's loads run during this tile's arithmetic, at a cost in registers.
   template <bool OVERLAP, typename LoaderA, typename LoaderB>
   METAL_FUNC void multiply(thread LoaderA& a, thread LoaderB& b, uint k) thread {
+    constexpr int AHEAD = OVERLAP ? DEPTH : 0;
+    int depth_left = int(k);
     if (OVERLAP) {
-      fetch(a, b, k);
+      fetch<true>(a, b, k);
     }
-    for (int depth_left = int(k); depth_left > 0; depth_left -= DEPTH) {
-      if (!OVERLAP) {
-        fetch(a, b, depth_left);
-      }
-      threadgroup_barrier(mem_flags::mem_threadgroup);  // all have read the last tile
-      a.write_stage();
-      b.write_stage();
-      threadgroup_barrier(mem_flags::mem_threadgroup);  // all have written this one
-      if (OVERLAP && depth_left > DEPTH) {
-        fetch(a, b, depth_left - DEPTH);
-      }
-      multiply_stage(a, b);
+    for (; depth_left >= AHEAD + DEPTH; depth_left -= DEPTH) {
+      advance<OVERLAP, false>(a, b, DEPTH);
+    }
+    for (; depth_left > 0; depth_left -= DEPTH) {
+      advance<OVERLAP, true>(a, b, uint(max(depth_left - AHEAD, 0)));
     }
   }
 
@@ -57,15 +52,25 @@ struct SimdgroupCore {
   }
 
  private:
-  template <typename LoaderA, typename LoaderB>
+  template <bool PARTIAL, typename LoaderA, typename LoaderB>
   static METAL_FUNC void fetch(thread LoaderA& a, thread LoaderB& b, uint depth_left) {
-    if (depth_left >= DEPTH) {
-      a.template fetch<false>(depth_left);
-      b.template fetch<false>(depth_left);
-    } else {
-      a.template fetch<true>(depth_left);
-      b.template fetch<true>(depth_left);
+    a.template fetch<PARTIAL>(depth_left);
+    b.template fetch<PARTIAL>(depth_left);
+  }
+
+  template <bool OVERLAP, bool PARTIAL, typename LoaderA, typename LoaderB>
+  METAL_FUNC void advance(thread LoaderA& a, thread LoaderB& b, uint depth_to_fetch) thread {
+    if (!OVERLAP) {
+      fetch<PARTIAL>(a, b, depth_to_fetch);
     }
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // all have read the last tile
+    a.write_stage();
+    b.write_stage();
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // all have written this one
+    if (OVERLAP) {
+      fetch<PARTIAL>(a, b, depth_to_fetch);
+    }
+    multiply_stage(a, b);
   }
 
   template <typename LoaderA, typename LoaderB>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/chunk.h"
+#include "gemm/fragments.h"
 
 // The tile is OUTER x DEPTH, where "outer" is m for operand a and n for operand b. It keeps the
 // operand's own order, as lines that run along k if K_CONTIGUOUS and along the outer axis if not.
@@ -34,7 +35,7 @@ struct TileLoader {
     source = operand;
     stage = storage;
     step = DEPTH * k_stride;
-    thread_index = index;
+    thread_index = VECTORIZED ? index / 32 * 32 + place_among_lanes(index % 32) : index;
 
     // A tile that hangs over the edge reads the last line again, for sums that nobody stores.
     // So the loop over k needs no check on m or n.
@@ -82,6 +83,16 @@ struct TileLoader {
   }
 
  private:
+  // A simdgroup takes 32 neighbouring chunks, in an order in which the lanes of two neighbouring
+  // fragment rows cover every bank once. NVIDIA serves those eight together: it gains a fifth.
+  static METAL_FUNC uint place_among_lanes(uint lane) {
+    constexpr uint APART = LINE_LENGTH * sizeof(T) == 64 ? 64 / (PADDING * sizeof(T)) : 1;
+    const uint2 owned = owned_by(lane);
+    const uint pair = owned.y / 2;
+    const uint run = pair / APART * 2 * APART + owned.y % 2 * APART + pair % APART;
+    return 4 * run + owned.x / 2;
+  }
+
   METAL_FUNC uint chunk(int turn) const thread {
     return turn * THREADS + thread_index;
   }

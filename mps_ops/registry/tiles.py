@@ -18,8 +18,17 @@ SIMDGROUP_TILES = (
     SMALL,
     SHORT_16,
     TINY,
+    SimdgroupConfig(48, 48, 32, 2, 2),  # metal-flash-attention's on M1 and M2,
+    SimdgroupConfig(32, 32, 8, 1, 1),  # and from M3 on
+    # Each of the rest wins on some reference shape on an NVIDIA GPU.
+    SimdgroupConfig(128, 64, 16, 2, 2),
+    SimdgroupConfig(128, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(128, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(96, 96, 16, 2, 2, prefetch=True),
     SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
-    SimdgroupConfig(128, 64, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
+    SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
 )
 
 MPP_SMALL = MppConfig(32, 32, 4)
@@ -45,13 +54,26 @@ GEMV_SHALLOW = GemvConfig(1, 4, 1, b_k_contiguous=True)
 GEMV_DEEP = GemvConfig(1, 4, 4, b_k_contiguous=True)
 GEMV_ACROSS = GemvConfig(1, 64, 8, b_k_contiguous=False)
 
-GEMV_TILES = (GEMV_DEEP, GEMV_SHALLOW, GEMV_ACROSS)
+GEMV_TILES = (
+    GEMV_DEEP,
+    GEMV_SHALLOW,
+    GEMV_ACROSS,
+    GemvConfig(1, 2, 4, b_k_contiguous=True, unrolls=2),
+    GemvConfig(1, 32, 16, b_k_contiguous=False),
+)
 
 THIN_8 = ThinConfig(8, 16, 4)
 THIN_16 = ThinConfig(16, 16, 4)
 THIN_8_WIDE = ThinConfig(8, 32, 4)
 THIN_16_WIDE = ThinConfig(16, 32, 4)
 
-THIN_TILES = (THIN_8, THIN_16, THIN_8_WIDE, THIN_16_WIDE)
+THIN_TILES = (
+    THIN_8,
+    THIN_16,
+    THIN_8_WIDE,
+    THIN_16_WIDE,
+    ThinConfig(16, 8, 8),
+    ThinConfig(8, 32, 16),
+)
 
 TILES: tuple[Config, ...] = (*GEMV_TILES, *THIN_TILES, *SIMDGROUP_TILES, *MPP_TILES)

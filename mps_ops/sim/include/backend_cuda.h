@@ -141,7 +141,8 @@ METAL_FUNC uint ballot(bool vote, Site) {
 
 // NVIDIA's instruction is 16 x 8 x 8, so half of its rows are spare, and it wants b transposed.
 
-// The spare rows of a sum: always zero. Kept with the matrix, so that no product has to clear them.
+// The spare rows of a sum, which nothing reads. Kept with the matrix, so that no product moves
+// them.
 struct Spare {
   float first = 0.0f;
   float second = 0.0f;
@@ -152,11 +153,12 @@ METAL_FUNC uint transpose(uint pair) {
   return pair;
 }
 
+// a's spare rows are left unset, which saves the moves that would keep zeros beside it.
 #define MSL_PRODUCT_16(type)                                                     \
-  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type                      \
-      ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                 \
+  asm("{.reg .b32 unset; mma.sync.aligned.m16n8k8.row.col.f32." type "." type    \
+      ".f32 {%0, %1, %2, %3}, {%4, unset}, {%5}, {%0, %1, %2, %3};}"             \
       : "+f"(sum.first), "+f"(sum.second), "+f"(spare.first), "+f"(spare.second) \
-      : "r"(as_type<uint>(a)), "r"(0), "r"(transpose(as_type<uint>(b))))
+      : "r"(as_type<uint>(a)), "r"(transpose(as_type<uint>(b))))
 
 // A float as a tf32 and what that leaves over.
 struct Split {
