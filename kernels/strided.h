@@ -13,14 +13,18 @@ struct Axes {
 };
 
 // The offset of the index-th element. A dense tensor has one axis, and so pays for no division.
-METAL_FUNC uint offset_of(uint index, constant Axes& axes) {
+METAL_FUNC uint offset_of(uint index, uint count, constant uint* sizes, constant uint* strides) {
   uint offset = 0;
   uint axis = 0;
-  for (; axis + 1 < axes.count; ++axis) {
-    const uint outer = index / axes.sizes[axis];
+  for (; axis + 1 < count; ++axis) {
+    const uint outer = index / sizes[axis];
     // Not %: a division followed by a modulo has been miscompiled.
-    offset += (index - outer * axes.sizes[axis]) * axes.strides[axis];
+    offset += (index - outer * sizes[axis]) * strides[axis];
     index = outer;
   }
-  return offset + index * axes.strides[axis];
+  return offset + index * strides[axis];
+}
+
+METAL_FUNC uint offset_of(uint index, constant Axes& axes) {
+  return offset_of(index, axes.count, axes.sizes, axes.strides);
 }

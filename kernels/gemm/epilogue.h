@@ -1,6 +1,7 @@
 // What every GEMM does with a finished sum: out = activation(sum + bias + residual).
 // It comes in two steps, so that a kernel can start all of its loads before its first store.
-// Macros: ELEMENT, RESULT, ACTIVATION, HAS_BIAS, BIAS_IS_ROW, HAS_RESIDUAL, KEEPS_PREACTIVATION.
+// Macros: ELEMENT, RESULT, ACTIVATION, HAS_BIAS, BIAS_IS_ROW, HAS_RESIDUAL, ADDENDS_IN_PAIRS,
+// KEEPS_PREACTIVATION.
 #pragma once
 
 #include "activations.h"
@@ -65,15 +66,50 @@ struct Epilogue {
     params = &gemm;
   }
 
+  METAL_FUNC device const ELEMENT* bias_at(uint row, uint column) const thread {
+    return bias +
+           ((BIAS_IS_ROW ? 0 : row * params->bias.row) + column_offset(column, params->bias));
+  }
+
+  METAL_FUNC device const ELEMENT* residual_at(uint row, uint column) const thread {
+    return residual + (row * params->residual.row + column_offset(column, params->residual));
+  }
+
+  static METAL_FUNC uint column_offset(uint column, constant MatrixStrides& strides) {
+    return ADDENDS_IN_PAIRS ? column : column * strides.column;
+  }
+
   METAL_FUNC float add_operands(float sum, uint row, uint column) const thread {
     if (HAS_BIAS) {
-      const uint row_offset = BIAS_IS_ROW ? 0 : row * params->bias.row;
-      sum += float(bias[row_offset + column * params->bias.column]);
+      sum += float(*bias_at(row, column));
     }
     if (HAS_RESIDUAL) {
-      sum += float(residual[row * params->residual.row + column * params->residual.column]);
+      sum += float(*residual_at(row, column));
     }
     return sum;
+  }
+
+  // For two neighbours from an even column on. ON_EDGE, they may lie outside the output.
+  template <bool ON_EDGE>
+  METAL_FUNC float2 add_to_pair(float2 sums, uint row, uint column) const thread {
+    if (ON_EDGE || !ADDENDS_IN_PAIRS) {
+      const uint2 columns = uint2(column, column + 1);
+      const uint2 inside = ON_EDGE ? min(columns, uint2(params->n - 1)) : columns;
+      row = ON_EDGE ? min(row, params->m - 1) : row;
+      return float2(add_operands(sums.x, row, inside.x), add_operands(sums.y, row, inside.y));
+    }
+    if (HAS_BIAS) {
+      sums += read_pair(bias_at(row, column));
+    }
+    if (HAS_RESIDUAL) {
+      sums += read_pair(residual_at(row, column));
+    }
+    return sums;
+  }
+
+  static METAL_FUNC float2 read_pair(device const ELEMENT* source) {
+    const vec<ELEMENT, 2> pair = *reinterpret_cast<device const vec<ELEMENT, 2>*>(source);
+    return float2(float(pair.x), float(pair.y));
   }
 
   METAL_FUNC Result activate(float value) const thread {

@@ -1,7 +1,7 @@
 // One row times a matrix. A threadgroup computes TILE_N outputs. Its threads read neighbouring
 // patches of b, whichever way b lies, and at the end add up what they found.
-// Macros: TILE_N, SIMDGROUPS, UNROLLS, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, and
-// the epilogue's.
+// Macros: TILE_N, SIMDGROUPS, PREFETCH, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED,
+// and the epilogue's.
 #include "gemm/patch_loader.h"
 #include "gemm/shared_sums.h"
 
@@ -14,11 +14,7 @@ CONSTANT int STEP = THREADS / LANES_ACROSS * WIDTH;  // how much of k a threadgr
 using LoaderA = PatchLoader<ELEMENT, 1, WIDTH, A_K_CONTIGUOUS, A_VECTORIZED>;
 using LoaderB = PatchLoader<ELEMENT, COLUMNS, WIDTH, B_K_CONTIGUOUS, B_VECTORIZED>;
 
-template <bool PARTIAL>
-METAL_FUNC void accumulate(thread float* sums, thread LoaderA& a, thread LoaderB& b, uint k,
-                           uint end) {
-  b.fetch<PARTIAL>(k, end);
-  a.fetch<PARTIAL>(k, end);
+METAL_FUNC void accumulate(thread float* sums, thread const LoaderA& a, thread const LoaderB& b) {
   UNROLL
   for (int j = 0; j < WIDTH; ++j) {
     UNROLL
@@ -37,7 +33,7 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
 
   const uint2 origin = uint2(group.x * TILE_N, group.y);
   const BatchPosition batch(params, group.z);
-  const uint depth = batch.depth(params);
+  const uint depth = batch.depth();
   const uint thread_index = 32 * simdgroup_index + lane;
   const uint first_column = lane % LANES_ACROSS * COLUMNS;
 
@@ -47,14 +43,27 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
 
   float sums[COLUMNS] = {};
   uint k = thread_index / LANES_ACROSS * WIDTH;
-  for (; k + (UNROLLS - 1) * STEP + WIDTH <= depth; k += UNROLLS * STEP) {
-    UNROLL
-    for (int turn = 0; turn < UNROLLS; ++turn) {
-      accumulate<false>(sums, loader_a, loader_b, k + turn * STEP, depth);
+  if (PREFETCH) {
+    loader_b.fetch<true>(k, depth);
+    for (; k + STEP + WIDTH <= depth; k += STEP) {
+      const LoaderB current = loader_b;
+      loader_a.fetch<false>(k, depth);
+      loader_b.fetch<false>(k + STEP, depth);
+      accumulate(sums, loader_a, current);
     }
+    loader_a.fetch<true>(k, depth);
+    accumulate(sums, loader_a, loader_b);
+    k += STEP;
   }
-  for (; k < depth; k += STEP) {
-    accumulate<true>(sums, loader_a, loader_b, k, depth);
+  for (; !PREFETCH && k + WIDTH <= depth; k += STEP) {
+    loader_b.fetch<false>(k, depth);
+    loader_a.fetch<false>(k, depth);
+    accumulate(sums, loader_a, loader_b);
+  }
+  if (k < depth) {
+    loader_b.fetch<true>(k, depth);
+    loader_a.fetch<true>(k, depth);
+    accumulate(sums, loader_a, loader_b);
   }
 
   UNROLL

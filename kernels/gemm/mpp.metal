@@ -21,9 +21,9 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
   const BatchPosition batch(params, group.z);
   const Epilogue epilogue(EPILOGUE_OPERANDS, batch);
   auto left = PanelA::at(a + batch.offset(params.a), params.a.row, params.a.column, origin.y,
-                         params.m, batch.depth(params));
+                         params.m, batch.depth());
   auto right = PanelB::at(b + batch.offset(params.b), params.b.column, params.b.row, origin.x,
-                          params.n, batch.depth(params));
+                          params.n, batch.depth());
 
 #if !ALIGNED
   if (origin.x + TILE_N > size.x || origin.y + TILE_M > size.y) {

@@ -2,7 +2,7 @@
 // reading this text. Offsets are 32-bit: the planner refuses tensors that span 2^31 elements.
 #pragma once
 
-#include "common.h"
+#include "strided.h"
 
 CONSTANT int BATCH_AXES = 6;
 
@@ -17,9 +17,11 @@ struct GemmParams {
   uint m;
   uint n;
   uint k;
-  uint last_k;  // split-K makes its slices the innermost axis of the batch, and the last is short
+  uint last_k;      // split-K makes its slices the outermost axis of the batch. The last is short,
+  uint last_slice;  // and starts at this position in the batch
   uint swizzle_log;
-  uint batch_sizes[BATCH_AXES];  // innermost first, padded with ones
+  uint batch_axes;
+  uint batch_sizes[BATCH_AXES];  // innermost first
   MatrixStrides a;
   MatrixStrides b;
   MatrixStrides out;  // its columns are adjacent; the pre-activation is laid out like it
@@ -36,32 +38,19 @@ METAL_FUNC uint2 tile_of(uint3 group, constant GemmParams& params) {
 
 // Which matrix of the batch a threadgroup works on.
 struct BatchPosition {
-  uint coordinates[BATCH_AXES];
+  constant GemmParams* params;
+  uint index;
 
-  METAL_FUNC BatchPosition(constant GemmParams& params, uint index) thread {
-    UNROLL
-    for (int axis = 0; axis < BATCH_AXES; ++axis) {
-      coordinates[axis] = index;
-      // Division is slow, and the last axis in use needs none.
-      if (index < params.batch_sizes[axis]) {
-        index = 0;
-      } else {
-        index /= params.batch_sizes[axis];
-        coordinates[axis] -= index * params.batch_sizes[axis];
-      }
-    }
+  METAL_FUNC BatchPosition(constant GemmParams& gemm, uint index_in_batch) thread {
+    params = &gemm;
+    index = index_in_batch;
   }
 
-  METAL_FUNC uint depth(constant GemmParams& params) const thread {
-    return coordinates[0] + 1 == params.batch_sizes[0] ? params.last_k : params.k;
+  METAL_FUNC uint depth() const thread {
+    return index >= params->last_slice ? params->last_k : params->k;
   }
 
   METAL_FUNC uint offset(constant MatrixStrides& strides) const thread {
-    uint total = 0;
-    UNROLL
-    for (int axis = 0; axis < BATCH_AXES; ++axis) {
-      total += coordinates[axis] * strides.batch[axis];
-    }
-    return total;
+    return offset_of(index, params->batch_axes, params->batch_sizes, strides.batch);
   }
 };

@@ -42,6 +42,6 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
   Core core(
       uint2(simdgroup_index % SIMDGROUPS_N * SHARE_N, simdgroup_index / SIMDGROUPS_N * SHARE_M));
 
-  core.multiply<PREFETCH>(loader_a, loader_b, batch.depth(params));
+  core.multiply<PREFETCH>(loader_a, loader_b, batch.depth());
   core.finish(Epilogue(EPILOGUE_OPERANDS, batch), origin, uint2(params.n, params.m), lane);
 }

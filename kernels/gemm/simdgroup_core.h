@@ -104,12 +104,9 @@ struct SimdgroupCore {
     for (int i = 0; i < DOWN; ++i) {
       UNROLL
       for (int j = 0; j < ACROSS; ++j) {
-        UNROLL
-        for (int e = 0; e < 2; ++e) {
-          const uint2 at = first + uint2(8 * j + e, 8 * i);
-          const uint2 safe = ON_EDGE ? min(at, size - uint2(1)) : at;
-          values[i][j][e] = output.add_operands(sums[i][j].thread_elements()[e], safe.y, safe.x);
-        }
+        const float2 pair =
+            float2(sums[i][j].thread_elements()[0], sums[i][j].thread_elements()[1]);
+        values[i][j] = output.template add_to_pair<ON_EDGE>(pair, first.y + 8 * i, first.x + 8 * j);
       }
     }
     UNROLL

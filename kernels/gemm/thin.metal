@@ -52,7 +52,7 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
 
   const uint2 origin = uint2(group.x * TILE_N, group.y * TILE_M);
   const BatchPosition batch(params, group.z);
-  const uint depth = batch.depth(params);
+  const uint depth = batch.depth();
   const uint2 owned = owned_by(lane);
   const uint first_column = owned.x * ACROSS;
 

@@ -21,7 +21,7 @@ from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
 
 _LAYOUTS = [OperandLayout(*flags) for flags in itertools.product((True, False), repeat=2)]
-_FULL_EPILOGUE = Epilogue("gelu", True, True, True, True)
+_FULL_EPILOGUE = Epilogue("gelu", True, True, True, True, True)
 
 
 class Family(NamedTuple):
@@ -49,6 +49,8 @@ def _epilogues() -> Iterator[Epilogue]:
     biases = ((False, False), (True, True), (True, False))
     for name, bias, residual in itertools.product(ACTIVATIONS, biases, (False, True)):
         yield Epilogue(name, *bias, residual)
+        if name == "none" and (bias[0] or residual):
+            yield Epilogue(name, *bias, residual, addends_in_pairs=True)
         if ACTIVATIONS[name].needs_preactivation:
             yield Epilogue(name, *bias, residual, keeps_preactivation=True)
 
@@ -70,7 +72,7 @@ def _gemm_family(name: str, family_tiles: Sequence[Config]) -> Family:
 
 
 def _joins(dtype: torch.dtype) -> Iterator[Kernel]:
-    return (JoinKernel(dtype, epilogue) for epilogue in (_FULL_EPILOGUE, *_epilogues()))
+    return (JoinKernel.of(dtype, epilogue) for epilogue in (_FULL_EPILOGUE, *_epilogues()))
 
 
 def _activation_grads(dtype: torch.dtype) -> Iterator[Kernel]:

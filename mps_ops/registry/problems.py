@@ -19,6 +19,7 @@ class Epilogue(NamedTuple):
     bias_is_row: bool = False
     has_residual: bool = False
     keeps_preactivation: bool = False
+    addends_in_pairs: bool = False  # whether bias and residual can be read two at a time
     is_partial: bool = False  # the sums of a slice of k, left in float32
 
     @property

@@ -58,7 +58,7 @@ GEMV_TILES = (
     GEMV_DEEP,
     GEMV_SHALLOW,
     GEMV_ACROSS,
-    GemvConfig(1, 2, 4, b_k_contiguous=True, unrolls=2),
+    GemvConfig(1, 2, 4, b_k_contiguous=True),
     GemvConfig(1, 32, 16, b_k_contiguous=False),
 )
 

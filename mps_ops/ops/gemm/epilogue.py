@@ -12,6 +12,7 @@ def name_suffix(epilogue: Epilogue) -> str:
         "bias" if epilogue.bias_is_row else "matrixbias": epilogue.has_bias,
         "residual": epilogue.has_residual,
         epilogue.activation: epilogue.activation != "none",
+        "pairs": epilogue.addends_in_pairs,
         "training": epilogue.keeps_preactivation,
         "partial": epilogue.is_partial,
     }
@@ -26,5 +27,6 @@ def epilogue_macros(epilogue: Epilogue, dtype: torch.dtype) -> dict[str, str | i
         "HAS_BIAS": epilogue.has_bias,
         "BIAS_IS_ROW": epilogue.bias_is_row,
         "HAS_RESIDUAL": epilogue.has_residual,
+        "ADDENDS_IN_PAIRS": epilogue.addends_in_pairs,
         "KEEPS_PREACTIVATION": epilogue.keeps_preactivation,
     }

@@ -11,6 +11,7 @@ from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
 from mps_ops.runtime.spec import Spec
 
 _PARAMS_FILE = "gemm/params.h"
+_NEVER = 2**32 - 1
 VECTOR_BYTES = 16
 
 
@@ -29,13 +30,14 @@ class Matrices(NamedTuple):
     m: int
     n: int
     k: int
-    last_k: int
     batch_sizes: tuple[int, ...]
     a: MatrixStrides
     b: MatrixStrides
     out: MatrixStrides
     bias: MatrixStrides = MatrixStrides()
     residual: MatrixStrides = MatrixStrides()
+    last_k: int = 0
+    last_slice: int = _NEVER
 
     @property
     def batch(self) -> int:
@@ -46,11 +48,8 @@ class Matrices(NamedTuple):
         return _batch_axes() - len(self.batch_sizes)
 
     def pack(self, swizzle: int = 1) -> bytes:
-        padded = self._replace(batch_sizes=self.batch_sizes + (1,) * self.spare_batch_axes)
-        swizzle_log = swizzle.bit_length() - 1
-        return parameters.pack(
-            _PARAMS_FILE, "GemmParams", swizzle_log=swizzle_log, **padded._asdict()
-        )
+        derived = {"swizzle_log": swizzle.bit_length() - 1, "batch_axes": len(self.batch_sizes)}
+        return parameters.pack(_PARAMS_FILE, "GemmParams", **derived, **self._asdict())
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Gemm:
         if old.n > 1 or old.out.row != 1:
             return self
         strides = (each.transposed() for each in (old.b, old.a, old.out, old.bias, old.residual))
-        matrices = Matrices(1, old.m, old.k, old.k, old.batch_sizes, *strides)
+        matrices = Matrices(1, old.m, old.k, old.batch_sizes, *strides)
         return replace(self, matrices=matrices, a=self.b, b=self.a)
 
     @property
@@ -98,18 +97,25 @@ class Gemm:
 
     @functools.cached_property
     def problem(self) -> GemmProblem:
-        m, n, k, _, _, a, b, _, bias, _ = self.matrices
+        m, n, k, _, a, b, _, bias, residual, *_ = self.matrices
         layout_a, pitch_a = _layout(self.a, m, k, a)
         layout_b, pitch_b = _layout(self.b, n, k, b.transposed())
+        addends = (self.bias, bias), (self.residual, residual)
+        in_pairs = [_lies_in_pairs(spec, strides, n) for spec, strides in addends if spec]
         epilogue = Epilogue(
             self.activation,
             has_bias=self.bias is not None,
             bias_is_row=self.bias is not None and (m == 1 or bias.row == 0),
             has_residual=self.residual is not None,
             keeps_preactivation=self.preactivation is not None,
+            addends_in_pairs=bool(in_pairs) and all(in_pairs),
         )
         batch, dtype = self.matrices.batch, self.a.dtype
         return GemmProblem(m, n, k, batch, dtype, layout_a, layout_b, epilogue, (pitch_a, pitch_b))
+
+
+def _lies_in_pairs(addend: Spec, strides: MatrixStrides, n: int) -> bool:
+    return strides.column == 1 and math.gcd(addend.alignment, n, strides.row, *strides.batch) > 1
 
 
 def _batch_axes() -> int:
@@ -141,7 +147,7 @@ def _read_matrices(a: Spec, b: Spec, out: Spec, *addends: Spec | None) -> Matric
         for i, each in enumerate(strides)
     ]
     matrices[1] = matrices[1]._replace(row=b_row)
-    return Matrices(rows.size, n, k, k, tuple(axis.size for axis in axes), *matrices)
+    return Matrices(rows.size, n, k, tuple(axis.size for axis in axes), *matrices)
 
 
 def _layout(

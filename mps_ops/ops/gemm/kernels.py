@@ -31,7 +31,10 @@ class GemmKernel(Kernel):
 
     @classmethod
     def for_problem(cls, config: Config, problem: GemmProblem) -> "GemmKernel":
-        kernel = cls(config.unscheduled(), problem.dtype, problem.a, problem.b, problem.epilogue)
+        epilogue = problem.epilogue
+        if not isinstance(config, SimdgroupConfig):
+            epilogue = epilogue._replace(addends_in_pairs=False)
+        kernel = cls(config.unscheduled(), problem.dtype, problem.a, problem.b, epilogue)
         if not isinstance(config, MppConfig):
             return kernel
         return replace(
@@ -83,7 +86,8 @@ class GemmKernel(Kernel):
         m, n = 2 * tile.tile_m, 2 * tile.tile_n
         if not self.aligned:
             m = ragged(tile.tile_m, in_vectors=a.vectorized and not a.k_contiguous)
-            n = ragged(tile.tile_n, in_vectors=b.vectorized and not b.k_contiguous)
+            b_in_vectors = b.vectorized and not b.k_contiguous
+            n = ragged(tile.tile_n, in_vectors=b_in_vectors or self.epilogue.addends_in_pairs)
         k = ragged(_depth(tile), in_vectors=any(x.vectorized and x.k_contiguous for x in (a, b)))
         problem = GemmProblem(m, n, k, 2, self.dtype, a, b, self.epilogue)
         return gemm_trial(problem, lambda plan, gemm: self.launch(plan, gemm, tile), generator)
@@ -91,7 +95,7 @@ class GemmKernel(Kernel):
 
 def _depth(tile: Config) -> int:
     if isinstance(tile, GemvConfig):
-        return 8 * tile.unrolls * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
+        return 16 * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
     if isinstance(tile, ThinConfig):
-        return 64 * tile.simdgroups
+        return 128 * tile.simdgroups
     return 2 * tile.tile_k if isinstance(tile, SimdgroupConfig) else 32

@@ -25,6 +25,10 @@ class JoinKernel(Kernel):
     dtype: torch.dtype
     epilogue: Epilogue
 
+    @classmethod
+    def of(cls, dtype: torch.dtype, epilogue: Epilogue) -> "JoinKernel":
+        return cls(dtype, epilogue._replace(addends_in_pairs=False))
+
     @property
     def name(self) -> str:
         return f"gemm_join_{METAL_TYPES[self.dtype]}{name_suffix(self.epilogue)}"
@@ -35,10 +39,10 @@ class JoinKernel(Kernel):
         return assemble("gemm/join.metal", KERNEL_NAME=self.name, THREADS=_THREADS, **macros)
 
     def launch(self, plan: Plan, gemm: Gemm, slices: Spec, config: Config | None = None) -> None:
-        """`slices` is dense: (batch, slices, m, n)."""
-        _, count, m, n = slices.shape
-        batch_strides = _dense_batch_strides(gemm.matrices.batch_sizes, count * m * n)
-        matrices = gemm.matrices._replace(k=count, a=MatrixStrides(n, m * n, batch_strides))
+        """`slices` is dense: (slices, batch, m, n)."""
+        count, batch, m, n = slices.shape
+        batch_strides = _dense_batch_strides(gemm.matrices.batch_sizes, m * n)
+        matrices = gemm.matrices._replace(k=count, a=MatrixStrides(n, batch * m * n, batch_strides))
         plan.launch(
             self,
             [slices, *gemm.epilogue_buffers],
@@ -68,22 +72,23 @@ def slice_depth(gemm: Gemm, config: Config) -> int | None:
 
 def split_kernels(problem: GemmProblem, config: Config) -> tuple[GemmKernel, JoinKernel]:
     partial = replace(problem, epilogue=Epilogue(is_partial=True))
-    return GemmKernel.for_problem(config, partial), JoinKernel(problem.dtype, problem.epilogue)
+    return GemmKernel.for_problem(config, partial), JoinKernel.of(problem.dtype, problem.epilogue)
 
 
 def launch_split(plan: Plan, gemm: Gemm, config: Config, depth: int) -> None:
-    m, n, k, _, batch_sizes, a, b, *_ = gemm.matrices
+    m, n, k, batch_sizes, a, b, *_ = gemm.matrices
     count = -(-k // depth)
-    slices = plan.allocate((gemm.matrices.batch, count, m, n), torch.float32)
+    slices = plan.allocate((count, gemm.matrices.batch, m, n), torch.float32)
     sliced = Matrices(
         m,
         n,
         k=depth,
+        batch_sizes=(*batch_sizes, count),
+        a=a._replace(batch=(*a.batch, depth * a.column)),
+        b=b._replace(batch=(*b.batch, depth * b.row)),
+        out=MatrixStrides(n, 1, _dense_batch_strides((*batch_sizes, count), m * n)),
         last_k=k - (count - 1) * depth,
-        batch_sizes=(count, *batch_sizes),
-        a=a._replace(batch=(depth * a.column, *a.batch)),
-        b=b._replace(batch=(depth * b.row, *b.batch)),
-        out=MatrixStrides(n, 1, _dense_batch_strides((count, *batch_sizes), m * n)),
+        last_slice=(count - 1) * gemm.matrices.batch,
     )
     multiply, join = split_kernels(gemm.problem, config)
     multiply.launch(plan, Gemm(sliced, gemm.a, gemm.b, slices), config, gemm.problem.flops)

@@ -27,11 +27,12 @@ def sample_operands(
         return sample if layout.k_contiguous else sample.mT
 
     operands = {"a": operand(m, problem.a, 1), "b": operand(n, problem.b, k**-0.5).mT}
+    margin = 2 * fenced if problem.epilogue.addends_in_pairs else 1
     if problem.epilogue.has_bias:
         shape = (n,) if problem.epilogue.bias_is_row else (m, n)
-        operands["bias"] = fenced_sample(shape, dtype, generator, fence=fenced)
+        operands["bias"] = fenced_sample(shape, dtype, generator, fence=margin)
     if problem.epilogue.has_residual:
-        operands["residual"] = fenced_sample((batch, m, n), dtype, generator, fence=fenced)
+        operands["residual"] = fenced_sample((batch, m, n), dtype, generator, fence=margin)
     return operands
 
 
@@ -50,7 +51,7 @@ def gemm_trial(
     results = {"out": ACTIVATIONS[epilogue.activation].apply(expected)}
     if epilogue.keeps_preactivation:
         results["preactivation"] = expected
-    slices = [torch.einsum("bmk,bkn->bkmn", a, b).float().contiguous()] if as_slices else []
+    slices = [torch.einsum("bmk,bkn->kbmn", a, b).float().contiguous()] if as_slices else []
 
     def plan_trial(plan: Plan, *specs: Spec) -> list[Spec]:
         dtype = torch.float32 if epilogue.is_partial else problem.dtype
