@@ -6,6 +6,8 @@
 #import <Metal/Metal.h>
 #include <sys/sysctl.h>
 
+#include <cstdio>
+
 namespace mps_ops {
 namespace {
 
@@ -29,8 +31,13 @@ int apple_family(id<MTLDevice> device) {
 
 // Metal does not tell; the I/O registry does.
 int core_count() {
-  const io_service_t gpu =
-      IOServiceGetMatchingService(MACH_PORT_NULL, IOServiceMatching("AGXAccelerator"));
+  io_iterator_t matches = MACH_PORT_NULL;
+  if (IOServiceGetMatchingServices(MACH_PORT_NULL, IOServiceMatching("AGXAccelerator"), &matches) !=
+      KERN_SUCCESS) {
+    return 0;
+  }
+  const io_service_t gpu = IOIteratorNext(matches);
+  IOObjectRelease(matches);
   if (gpu == MACH_PORT_NULL) {
     return 0;
   }
@@ -47,17 +54,19 @@ int core_count() {
   return cores;
 }
 
-std::array<int64_t, 3> macos_version() {
-  const NSOperatingSystemVersion version = [[NSProcessInfo processInfo] operatingSystemVersion];
-  // macOS 26 calls itself 16 to a Python that was built with an older SDK.
-  const int64_t major = version.majorVersion == 16 ? 26 : version.majorVersion;
-  return {major, version.minorVersion, version.patchVersion};
+std::string system_text(const char* name) {
+  char text[64] = {};
+  size_t capacity = sizeof(text) - 1;
+  return sysctlbyname(name, text, &capacity, nullptr, 0) == 0 ? text : "unknown";
 }
 
-std::string macos_build() {
-  char build[64] = {};
-  size_t capacity = sizeof(build) - 1;
-  return sysctlbyname("kern.osversion", build, &capacity, nullptr, 0) == 0 ? build : "unknown";
+std::array<int64_t, 3> macos_version() {
+  int major = 0;
+  int minor = 0;
+  int patch = 0;
+  std::sscanf(system_text("kern.osproductversion").c_str(), "%d.%d.%d", &major, &minor, &patch);
+  // macOS 26 calls itself 16 to a Python that was built with an older SDK.
+  return {major == 16 ? 26 : major, minor, patch};
 }
 
 }  // namespace
@@ -76,7 +85,7 @@ std::optional<DeviceFacts> read_device_facts() {
     facts.max_threadgroup_bytes = [device maxThreadgroupMemoryLength];
     facts.max_buffer_bytes = [device maxBufferLength];
     facts.macos_version = macos_version();
-    facts.macos_build = macos_build();
+    facts.macos_build = system_text("kern.osversion");
     return facts;
   }
 }

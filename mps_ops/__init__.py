@@ -14,12 +14,13 @@ requirements.enforce()  # imports torch, which the extension links to with no rp
 from mps_ops import functional, nn, registry
 from mps_ops.nn.conversion import convert, revert
 from mps_ops.runtime.tracing import trace
+from mps_ops.tuning.tuner import tune
 
 if TYPE_CHECKING:
     from mps_ops import sim
 
 __version__ = "0.1.0"
-__all__ = ["convert", "functional", "nn", "registry", "revert", "sim", "trace"]
+__all__ = ["convert", "functional", "nn", "registry", "revert", "sim", "trace", "tune"]
 
 
 def __getattr__(name: str) -> ModuleType:

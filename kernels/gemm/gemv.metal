@@ -1,7 +1,7 @@
 // One row times a matrix. A threadgroup computes TILE_N outputs. Its threads read neighbouring
 // patches of b, whichever way b lies, and at the end add up what they found.
-// Macros: TILE_N, SIMDGROUPS, PREFETCH, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED,
-// and the epilogue's.
+// Macros: TILE_N, SIMDGROUPS, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, and the
+// epilogue's.
 #include "gemm/patch_loader.h"
 #include "gemm/shared_sums.h"
 
@@ -14,7 +14,11 @@ CONSTANT int STEP = THREADS / LANES_ACROSS * WIDTH;  // how much of k a threadgr
 using LoaderA = PatchLoader<ELEMENT, 1, WIDTH, A_K_CONTIGUOUS, A_VECTORIZED>;
 using LoaderB = PatchLoader<ELEMENT, COLUMNS, WIDTH, B_K_CONTIGUOUS, B_VECTORIZED>;
 
-METAL_FUNC void accumulate(thread float* sums, thread const LoaderA& a, thread const LoaderB& b) {
+template <bool PARTIAL>
+METAL_FUNC void accumulate(thread float* sums, thread LoaderA& a, thread LoaderB& b, uint k,
+                           uint end) {
+  b.fetch<PARTIAL>(k, end);
+  a.fetch<PARTIAL>(k, end);
   UNROLL
   for (int j = 0; j < WIDTH; ++j) {
     UNROLL
@@ -43,27 +47,11 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
 
   float sums[COLUMNS] = {};
   uint k = thread_index / LANES_ACROSS * WIDTH;
-  if (PREFETCH) {
-    loader_b.fetch<true>(k, depth);
-    for (; k + STEP + WIDTH <= depth; k += STEP) {
-      const LoaderB current = loader_b;
-      loader_a.fetch<false>(k, depth);
-      loader_b.fetch<false>(k + STEP, depth);
-      accumulate(sums, loader_a, current);
-    }
-    loader_a.fetch<true>(k, depth);
-    accumulate(sums, loader_a, loader_b);
-    k += STEP;
-  }
-  for (; !PREFETCH && k + WIDTH <= depth; k += STEP) {
-    loader_b.fetch<false>(k, depth);
-    loader_a.fetch<false>(k, depth);
-    accumulate(sums, loader_a, loader_b);
+  for (; k + WIDTH <= depth; k += STEP) {
+    accumulate<false>(sums, loader_a, loader_b, k, depth);
   }
   if (k < depth) {
-    loader_b.fetch<true>(k, depth);
-    loader_a.fetch<true>(k, depth);
-    accumulate(sums, loader_a, loader_b);
+    accumulate<true>(sums, loader_a, loader_b, k, depth);
   }
 
   UNROLL

@@ -2,15 +2,12 @@
 
 import argparse
 import json
-import platform
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
-import mps_ops
-from mps_ops.cli.machine import CannotRun, open_device
+from mps_ops.cli.machine import CannotRun, open_device, versions
 from mps_ops.ops.catalogue import FAMILIES
 from mps_ops.runtime import kernels, settings
 from mps_ops.runtime.device import Device
@@ -21,15 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    versions = {
-        "mps_ops": mps_ops.__version__,
-        "torch": str(torch.__version__),
-        "python": platform.python_version(),
-        "system": platform.platform(),
+    report: dict[str, Any] = {
+        "versions": versions(),
+        "device": None,
+        "families": [],
+        "problem": None,
     }
-    report: dict[str, Any] = {"versions": versions, "device": None, "families": [], "problem": None}
     if not options.json:
-        _print_rows(versions)
+        _print_rows(versions())
     try:
         device = open_device()
     except CannotRun as error:

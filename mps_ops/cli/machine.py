@@ -5,12 +5,21 @@ import sys
 
 import torch
 
-from mps_ops import sim
+from mps_ops import __version__, sim
 from mps_ops.runtime.device import Device, current_device
 
 
 class CannotRun(Exception):
     pass
+
+
+def versions() -> dict[str, str]:
+    return {
+        "mps_ops": __version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+    }
 
 
 def open_device() -> Device:

@@ -22,6 +22,14 @@ LISTENERS: list[Callable[[GemmProblem], None]] = []
 
 def candidates(op: str, *args: Any, **kwargs: Any) -> list[Config]:
     """The legal configs for this call of `op`, best first. The tensors may be on any device."""
+    try:
+        problem = read_problem(op, *args, **kwargs)
+    except Unsupported:
+        return []
+    return _rank(problem, required_device()).configs
+
+
+def read_problem(op: str, *args: Any, **kwargs: Any) -> GemmProblem:
     if op not in PROBLEM_READERS:
         raise ValueError(f"no operator {op!r} has configs; those that do: {list(PROBLEM_READERS)}")
 
@@ -29,11 +37,7 @@ def candidates(op: str, *args: Any, **kwargs: Any) -> list[Config]:
         return Spec.of(value) if isinstance(value, torch.Tensor) else value
 
     named = {name: describe(value) for name, value in kwargs.items()}
-    try:
-        problem = PROBLEM_READERS[op](*map(describe, args), **named)
-    except Unsupported:
-        return []
-    return _rank(problem, required_device()).configs
+    return PROBLEM_READERS[op](*map(describe, args), **named)
 
 
 def choose(

@@ -158,12 +158,8 @@ class ThinConfig(_CooperativeConfig):
 @dataclass(frozen=True)
 class GemvConfig(ThinConfig):
     b_k_contiguous: bool
-    prefetch: bool = False
 
     label = "gemv"
-
-    def _describe(self) -> str:
-        return super()._describe() + " prefetch" * self.prefetch
 
     def mismatch(self, problem: GemmProblem) -> str | None:
         if problem.b.k_contiguous != self.b_k_contiguous:

@@ -50,7 +50,8 @@ def rank(problem: GemmProblem, device: Device) -> Ranking:
         for config in _schedules(tile, problem, device)
     ]
     # Every tile comes once before any comes twice, so that the next candidate is another kernel.
-    others.sort(key=lambda config: config != config.unscheduled())
+    kinds = {type(config) for config, _ in favourites}
+    others.sort(key=lambda config: (config != config.unscheduled(), type(config) not in kinds))
     configs = list(dict.fromkeys([*(config for config, _ in favourites), *others]))
     return Ranking(configs, favourites[0][1] if favourites else "the first that fits", rejections)
 

@@ -57,14 +57,16 @@ GEMV_ACROSS = GemvConfig(1, 64, 8, b_k_contiguous=False)
 GEMV_TILES = (
     GEMV_DEEP,
     GEMV_SHALLOW,
-    GEMV_ACROSS,
     GemvConfig(1, 2, 4, b_k_contiguous=True),
+    GEMV_ACROSS,
+    GemvConfig(1, 64, 16, b_k_contiguous=False),
     GemvConfig(1, 32, 16, b_k_contiguous=False),
+    GemvConfig(1, 32, 8, b_k_contiguous=False),
 )
 
 THIN_8 = ThinConfig(8, 16, 4)
 THIN_16 = ThinConfig(16, 16, 4)
-THIN_8_WIDE = ThinConfig(8, 32, 4)
+THIN_8_WIDE = ThinConfig(8, 32, 8)
 THIN_16_WIDE = ThinConfig(16, 32, 4)
 
 THIN_TILES = (

@@ -85,8 +85,15 @@ class Gemm:
         old = self.matrices
         if old.n > 1 or old.out.row != 1:
             return self
-        strides = (each.transposed() for each in (old.b, old.a, old.out, old.bias, old.residual))
-        matrices = Matrices(1, old.m, old.k, old.batch_sizes, *strides)
+        matrices = old._replace(
+            m=1,
+            n=old.m,
+            a=old.b.transposed(),
+            b=old.a.transposed(),
+            out=old.out.transposed(),
+            bias=old.bias.transposed(),
+            residual=old.residual.transposed(),
+        )
         return replace(self, matrices=matrices, a=self.b, b=self.a)
 
     @property
@@ -142,12 +149,12 @@ def _read_matrices(a: Spec, b: Spec, out: Spec, *addends: Spec | None) -> Matric
         axes.remove(rows)
     require_few_axes(axes, _batch_axes())
 
-    matrices = [
+    of_a, of_b, of_out, bias, residual = (
         MatrixStrides(rows.strides[i], each[-1], tuple(axis.strides[i] for axis in axes))
         for i, each in enumerate(strides)
-    ]
-    matrices[1] = matrices[1]._replace(row=b_row)
-    return Matrices(rows.size, n, k, tuple(axis.size for axis in axes), *matrices)
+    )
+    sizes = tuple(axis.size for axis in axes)
+    return Matrices(rows.size, n, k, sizes, of_a, of_b._replace(row=b_row), of_out, bias, residual)
 
 
 def _layout(

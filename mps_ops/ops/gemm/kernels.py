@@ -95,7 +95,7 @@ class GemmKernel(Kernel):
 
 def _depth(tile: Config) -> int:
     if isinstance(tile, GemvConfig):
-        return 16 * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
+        return 8 * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
     if isinstance(tile, ThinConfig):
-        return 128 * tile.simdgroups
+        return 64 * tile.simdgroups
     return 2 * tile.tile_k if isinstance(tile, SimdgroupConfig) else 32

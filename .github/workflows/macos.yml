@@ -1,0 +1,67 @@
+# GitHub's Macs have Apple's compiler, but a virtual GPU that may lack simdgroup matrices.
+name: macOS
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  wheel:
+    runs-on: macos-15
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: python -m pip wheel --no-deps --wheel-dir dist .
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel
+          path: dist/*.whl
+
+  kernels:
+    needs: wheel
+    strategy:
+      fail-fast: false
+      matrix:
+        include: # Metal 3.2 and 4.0, with one wheel under the oldest and the newest torch
+          - { runner: macos-15, torch: 2.11.0 }
+          - { runner: macos-26, torch: 2.16.0 }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - uses: actions/download-artifact@v5
+        with:
+          name: wheel
+          path: dist
+      - name: Install
+        run: python -m pip install "torch==${{ matrix.torch }}" "$(ls dist/*.whl)[dev]"
+      - name: Compile every kernel variant
+        run: python -m tools.compile_variants
+      - name: Run the families that this GPU supports
+        if: ${{ !cancelled() }}
+        run: mps-ops doctor --json | tee doctor.json
+        shell: bash
+      - name: Run the tests, if it supports the GEMM
+        if: ${{ !cancelled() }}
+        run: |
+          if jq -e '.device.family >= 7' doctor.json; then
+            python -m pytest -q
+          else
+            echo "::notice::This GPU has no simdgroup matrices, so the tests were not run."
+          fi
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: doctor-${{ matrix.runner }}
+          path: doctor.json

@@ -1,0 +1,89 @@
+"""One linear layer, timed on our kernels, on stock PyTorch and on MLX."""
+
+import math
+from typing import NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from mps_ops.registry.problems import GemmProblem
+from mps_ops.tuning import timing
+from mps_ops.tuning.workload import Workload
+
+BASELINE = "F.linear"
+
+
+class Row(NamedTuple):
+    shape: str
+    m: int
+    k: int
+    n: int
+    dtype: str
+    library: str
+    config: str | None
+    microseconds: float
+    spread: float
+    gflops: float
+    gbps: float
+    error: float | None  # None if it is not finite
+    ratio: float
+    fault: str | None
+
+
+class _Entrant(NamedTuple):
+    library: str
+    contender: timing.Contender
+    error: float
+    fault: str | None
+
+
+def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[Row]:
+    workload = Workload(problem)
+
+    def entrant(library: str, contender: timing.Contender, result: Tensor) -> _Entrant:
+        return _Entrant(library, contender, workload.error_in(result), workload.fault_in(result))
+
+    entrants = {BASELINE: entrant(BASELINE, workload.stock(), workload.stock_result())}
+    if on_mlx := _on_mlx(workload):
+        entrants["MLX"] = entrant("MLX", *on_mlx)
+    for config in workload.candidates()[:most_configs]:
+        if (result := workload.result_of(config)) is not None:
+            entrants[str(config)] = entrant("mps_ops", workload.ours(config), result)
+
+    timings = timing.race({name: each.contender for name, each in entrants.items()}, entrants)
+    return [
+        Row(
+            label,
+            problem.m,
+            problem.k,
+            problem.n,
+            str(problem.dtype).removeprefix("torch."),
+            library,
+            config=None if name == library else name,
+            microseconds=1e6 * timings[name].seconds,
+            spread=timings[name].spread,
+            gflops=problem.flops / timings[name].seconds / 1e9,
+            gbps=workload.bytes / timings[name].seconds / 1e9,
+            error=error if math.isfinite(error) else None,
+            ratio=timings[BASELINE].seconds / timings[name].seconds,
+            fault=fault,
+        )
+        for name, (library, _, error, fault) in entrants.items()
+    ]
+
+
+def _on_mlx(workload: Workload) -> tuple[timing.Contender, Tensor] | None:
+    try:
+        import mlx.core as mx
+    except ImportError:
+        return None
+    dtype = workload.problem.dtype
+    element = getattr(mx, str(dtype).removeprefix("torch."))
+    x, w = (
+        mx.array(each.float().contiguous().numpy()).astype(element)
+        for each in (workload.operands["a"][0], workload.operands["b"][0].t())
+    )
+    mx.eval(x, w)
+    result = torch.from_numpy(numpy.array((x @ w.T).astype(mx.float32))).to(dtype)
+    return lambda repeats: mx.eval([x @ w.T for _ in range(repeats)]), result

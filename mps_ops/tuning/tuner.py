@@ -1,0 +1,90 @@
+"""Finds the fastest right way to run each problem, and stores it."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+from tqdm import tqdm
+
+from mps_ops import _C
+from mps_ops.registry import choice, measurements
+from mps_ops.registry.measurements import STOCK, Measurement
+from mps_ops.registry.problems import GemmProblem
+from mps_ops.runtime import settings
+from mps_ops.runtime.device import Device, required_device
+from mps_ops.tuning import timing
+from mps_ops.tuning.workload import Workload
+
+
+@contextmanager
+def tune() -> Iterator[None]:
+    """Notes each GEMM that the block calls, measures the new ones at its end, and remembers."""
+    required_device()
+    problems: list[GemmProblem] = []
+
+    def listener(problem: GemmProblem) -> None:
+        problems.append(problem)
+
+    choice.LISTENERS.append(listener)
+    _C.clear_plan_cache()  # a cached call would go unheard
+    try:
+        yield
+    finally:
+        choice.LISTENERS.remove(listener)
+    for _ in tune_each(problems):
+        pass
+
+
+def tune_each(problems: Iterable[GemmProblem], *, again: bool = False) -> Iterator[Measurement]:
+    """Each result is stored before the next is begun, so an interruption loses only one."""
+    device = required_device()
+    by_bucket = {
+        measurements.bucket_of(problem): problem
+        for problem in problems
+        if problem.flops and (again or measurements.find(problem, device) is None)
+    }
+    with tqdm(by_bucket.values(), desc="tuning", unit="shape", disable=not by_bucket) as progress:
+        for problem in progress:
+            progress.set_postfix_str(str(problem))
+            if measurement := _measure(problem, device):
+                measurements.store(problem, device, measurement)
+                yield measurement
+
+
+def _measure(problem: GemmProblem, device: Device) -> Measurement | None:
+    workload = Workload(problem)
+    contenders = {
+        str(config): workload.ours(config)
+        for config in workload.candidates()
+        if _is_right(str(config), workload.result_of(config), workload)
+    }
+    if not contenders:
+        return None
+    ours = list(contenders)
+    if _is_right(STOCK, workload.stock_result(), workload):
+        contenders[STOCK] = workload.stock()
+
+    incumbent = ours[0]
+    timings = timing.race(contenders, to_the_end=(incumbent, STOCK))
+    challengers = [name for name in ours if timings[name].beats(timings[incumbent])]
+    best = min(challengers, key=lambda name: timings[name].seconds, default=incumbent)
+    # In the simulator, stock is the CPU's BLAS: no rival for a GPU kernel.
+    stock_wins = STOCK in timings and timings[STOCK].beats(timings[best]) and not device.simulated
+
+    ranked = sorted(timings, key=lambda name: timings[name].seconds)
+    microseconds = {name: round(1e6 * timings[name].seconds, 2) for name in ranked}
+    settings.debug(settings.CHOICES, f"{problem}: microseconds: {microseconds}")
+    return Measurement(STOCK if stock_wins else best, best, str(problem), microseconds)
+
+
+def _is_right(name: str, result: Tensor | None, workload: Workload) -> bool:
+    if result is None:
+        return False
+    if fault := workload.fault_in(result):
+        message = (
+            f"mps_ops will not time {name} on {workload.problem}: {fault}. "
+            "Please report this message with the output of `mps-ops doctor --json`."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return fault is None
