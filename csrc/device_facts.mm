@@ -60,13 +60,23 @@ std::string system_text(const char* name) {
   return sysctlbyname(name, text, &capacity, nullptr, 0) == 0 ? text : "unknown";
 }
 
-std::array<int64_t, 3> macos_version() {
+std::array<int64_t, 3> system_version(const char* name) {
   int major = 0;
   int minor = 0;
   int patch = 0;
-  std::sscanf(system_text("kern.osproductversion").c_str(), "%d.%d.%d", &major, &minor, &patch);
-  // macOS 26 calls itself 16 to a Python that was built with an older SDK.
-  return {major == 16 ? 26 : major, minor, patch};
+  std::sscanf(system_text(name).c_str(), "%d.%d.%d", &major, &minor, &patch);
+  return {major, minor, patch};
+}
+
+std::array<int64_t, 3> macos_version() {
+  const auto stated = system_version("kern.osproductversion");
+  if (stated[0] != 16) {
+    return stated;
+  }
+  // Every macOS 26 calls itself 16.0 to a Python that was built with an older SDK. The kernel keeps
+  // its own number: Darwin 25.2 is macOS 26.2.
+  const auto darwin = system_version("kern.osrelease");
+  return {darwin[0] + 1, darwin[1], 0};
 }
 
 }  // namespace

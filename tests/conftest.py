@@ -5,6 +5,9 @@ import pytest
 import torch
 
 import mps_ops
+from mps_ops.registry import measurements
+from mps_ops.registry.configs import MppConfig
+from mps_ops.runtime.device import required_device
 
 os.environ["MPS_OPS_STRICT"] = "1"  # a test that passes through a fallback proves nothing
 mps_ops.sim.enable(checked=True)
@@ -29,6 +32,22 @@ def simulate():
     """Changes the simulator's chip or checks, for one test."""
     yield lambda chip="M1", checked=True: mps_ops.sim.enable(chip, checked)
     mps_ops.sim.enable(checked=True)
+
+
+@pytest.fixture
+def with_mpp(simulate):
+    simulate("M5")
+    if obstacle := MppConfig.obstacle(required_device()):
+        pytest.skip(f"MPP {obstacle}")
+
+
+@pytest.fixture(autouse=True)
+def _untuned(monkeypatch, tmp_path):
+    """No test sees this machine's own tuning results."""
+    monkeypatch.setattr(measurements, "path", lambda: tmp_path / "tuning.json")
+    yield
+    if measurements.path().exists():
+        measurements.reload()
 
 
 @pytest.fixture

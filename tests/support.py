@@ -11,6 +11,10 @@ import torch
 import torch.nn.functional as F
 
 import mps_ops
+from mps_ops.ops.operator import OPERATORS
+from mps_ops.registry.overrides import variant_of
+from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.spec import Spec
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # For results of order 1: one unit in the last place, or what float32 sums lose.
@@ -82,6 +86,48 @@ def check_linear(input, weight, bias=None, residual=None, activation="none"):
         actual, reference_linear(*map(exact, (input, weight, bias, residual)), activation)
     )
     return trace.launches
+
+
+def opinfo_samples(name, dtype):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    (info,) = [each for each in op_db if each.name == name]
+    return list(info.sample_inputs("cpu", dtype, requires_grad=False))
+
+
+def check_against_stock(ours, stock, operands):
+    """Forward and backward. The operands are scaled to keep results of order 1."""
+    on_mps = [(each / 8).to("mps").requires_grad_() for each in operands]
+    precise = [exact(each).requires_grad_() for each in on_mps]
+    actual, expected = ours(*on_mps), stock(*precise)
+    assert_matches(actual, expected.detach())
+    upstream = fenced(*actual.shape, dtype=actual.dtype, scale=0.25)
+    actual.backward(upstream)
+    expected.backward(exact(upstream))
+    for got, wanted in zip(on_mps, precise, strict=True):
+        assert_matches(got.grad, wanted.grad)
+
+
+def signs(*shape, margin=1, order=None):
+    """In bfloat16, whose small sums of these are exact."""
+    return fence(torch.randint(-1, 2, shape).bfloat16(), margin, order)
+
+
+def check_exactly(x, w):
+    """Returns the launches."""
+    with mps_ops.trace() as trace:
+        out = torch.ops.mps_ops.linear(x, w)
+    assert torch.equal(exact(out), (exact(x) @ exact(w).t()).bfloat16().double())
+    return trace.launches
+
+
+def planned(m, k, n, device, dtype=torch.float16, config=None, transposed=False):
+    """The plan for a linear layer of any size, without running it."""
+    x, w = (torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n))
+    w = w.t().contiguous().t() if transposed else w
+    plan = Plan(device, 2, variant_of(config))
+    OPERATORS["linear"].plan(plan, Spec.of(x, 0), Spec.of(w, 1), None, None, "none")
+    return plan
 
 
 def run_python(code, *, simulated=True, check=True, **environment):

@@ -1,5 +1,3 @@
-"""mps-ops demo and mps-ops doctor."""
-
 import json
 import platform
 import subprocess
@@ -10,6 +8,7 @@ import pytest
 from support import needs_simulator, run_python
 
 from mps_ops.cli import main
+from mps_ops.registry import tiles
 from mps_ops.runtime import device
 
 
@@ -86,3 +85,48 @@ def test_no_command_shows_the_usage(capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])
     assert "demo" in capsys.readouterr().err
+
+
+def test_tune(capsys, monkeypatch):
+    monkeypatch.setattr(tiles, "TILES", (tiles.SMALL, tiles.TINY))
+    for extra, measures in ([], True), ([], False), (["--again"], True):
+        assert main(["tune", "20x16x24", "--dtype", "float16", *extra]) == 0
+        printed = capsys.readouterr().out
+        assert ("M=20 N=24 K=16 NT float16: chose" in printed) == measures
+        assert "1 of 1 problems have a result" in printed
+
+
+def test_bench(capsys, tmp_path):
+    arguments = ["bench", "20x16x24", "1x64x32", "--dtype", "float32", "--configs", "2"]
+    assert main([*arguments, "--json", "--chart", str(tmp_path / "chart.svg")]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["device"]["simulated"] == (sys.platform != "darwin")
+    libraries = [row["library"] for row in report["results"]]
+    assert libraries == ["F.linear", "MLX", "mps_ops", "mps_ops"] * 2
+    stock, *_, ours = report["results"][:4]
+    assert ours["gflops"] == pytest.approx(2 * 20 * 16 * 24 / ours["microseconds"] / 1e3)
+    assert ours["gbps"] == pytest.approx(4 * (320 + 384 + 480) / ours["microseconds"] / 1e3)
+    assert ours["ratio"] == pytest.approx(stock["microseconds"] / ours["microseconds"])
+    assert all(0 < row["error"] < 1e-5 for row in report["results"])
+    assert "1x64x32" in (tmp_path / "chart.svg").read_text()
+
+
+def test_bench_prints_a_table_and_does_without_mlx(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx.core", None)
+    assert main(["bench", "1x64x32", "--dtype", "bfloat16", "--configs", "1"]) == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("GFLOP/s", "GB/s", "F.linear", "gemv"))
+    assert "MLX" not in printed
+
+
+@pytest.mark.parametrize("bad", ["12x3", "0x4x4", "4x4x-1", "--dtype=int8", "--configs=0"])
+def test_bad_arguments_are_named(bad, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", bad])
+    assert bad.rpartition("=")[2] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bad", ["99999x99999x1", "--chart=nowhere/a.png", "--chart=a.doc"])
+def test_what_cannot_work_is_refused_before_any_timing(bad, capsys):
+    assert main(["bench", bad]) == 1
+    assert bad.rpartition("=")[2] in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """Turning the simulator on, and its cache of builds."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -93,5 +94,5 @@ def test_the_portable_path_that_aarch64_takes():
         for dtype in DTYPES:
             check_linear(fenced(19, 37, dtype=dtype), weights(21, 37, dtype=dtype))
         """,
-        CXX="g++ -DMSL_PORTABLE",
+        CXX=f"{os.environ.get('CXX', 'c++')} -DMSL_PORTABLE",
     )

@@ -3,32 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, each_dtype, exact, fenced, reference_linear, weights
+from support import (
+    assert_matches,
+    check_against_stock,
+    each_dtype,
+    exact,
+    fenced,
+    opinfo_samples,
+    reference_linear,
+    weights,
+)
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mps_ops
 
 linear = torch.ops.mps_ops.linear
-
-
-def opinfo_samples(name, dtype):
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    (info,) = [each for each in op_db if each.name == name]
-    return list(info.sample_inputs("cpu", dtype, requires_grad=False))
-
-
-def check_against_stock(ours, stock, operands):
-    """Forward and backward. The operands are scaled to keep results of order 1."""
-    on_mps = [(each / 8).to("mps").requires_grad_() for each in operands]
-    precise = [exact(each).requires_grad_() for each in on_mps]
-    actual, expected = ours(*on_mps), stock(*precise)
-    assert_matches(actual, expected.detach())
-    upstream = fenced(*actual.shape, dtype=actual.dtype, scale=0.25)
-    actual.backward(upstream)
-    expected.backward(exact(upstream))
-    for got, wanted in zip(on_mps, precise, strict=True):
-        assert_matches(got.grad, wanted.grad)
 
 
 @each_dtype
