@@ -91,6 +91,19 @@ def test_each_debug_level_adds_to_the_last(level):
     assert shown == [level >= 1, level >= 2, level >= 3]
 
 
+def test_no_grad_skips_the_python_kernel_every_time_and_leaves_autograd_on(monkeypatch):
+    from mps_ops.runtime import private_torch
+
+    x, w = fenced(3, 4).requires_grad_(), weights(5, 4)
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(private_torch, "transform_is_active", lambda: pytest.fail("it ran"))
+        for _ in range(3):
+            mps_ops.functional.linear(x, w)
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            mps_ops.functional.linear(x, w.t())
+    assert mps_ops.functional.linear(x, w).requires_grad
+
+
 def test_threads_on_cold_caches():
     run_python("""
         import sys

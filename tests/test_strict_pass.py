@@ -85,6 +85,7 @@ RULES = {
     ),
     "a keyword as a name": (twins("half", "part", body="int @ = 1;"), "reserved name"),
     "a reserved type as a name": (twins("float8", "eight", body="int @ = 1;"), "reserved name"),
+    "a taken name": (twins("quad", "four", before="constant int @ = 4;"), "reserved name"),
     "a stage as a name": (twins("fragment", "piece", body="int @ = 1;"), "reserved name"),
     "a vector of eight": (twins("8", "4", body="vec<float, @> v;"), "2, 3 or 4 components"),
     "a signed position": (

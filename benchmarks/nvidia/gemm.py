@@ -26,7 +26,7 @@ from mps_ops.sim.nvidia import this_gpu
 
 _SHAPES = {shape.label: shape for shape in REFERENCE_SHAPES}
 _LLAMA = [shape for shape in REFERENCE_SHAPES if shape.label.startswith("llama")]
-_LARGE_WEIGHTS = [(4096, 4096), (4096, 11008), (11008, 4096), (2048, 8192), (8192, 2048)]  # K, N
+_LARGE_WEIGHTS = [(4096, 4096), (4096, 11008), (8192, 2048)]  # K, N
 _BYTES_PAST_THE_CACHE = 400e6
 
 Times = dict[str, float]

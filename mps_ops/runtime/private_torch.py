@@ -15,7 +15,6 @@ OpOverload = torch._ops.OpOverload
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
-_idle_guards: list[Any] = []
 _functorch_is_active = torch._C._are_functorch_transforms_active
 
 
@@ -41,17 +40,14 @@ def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
     def call(*args: Any) -> Any:
         if is_grad_enabled() or is_dynamo_compiling():
             return op(*args)
-        if is_inference_mode_enabled() or transform_is_active():
+        if is_inference_mode_enabled() or forward_ad._current_level >= 0 or _functorch_is_active():
             return bare(*args)
-        # Making a guard takes a tenth of the whole call, so idle ones are used again.
+        # It acts from its making to its end. `with` would add a tenth to the whole call.
+        guard = below_autograd()
         try:
-            guard = _idle_guards.pop()
-        except IndexError:
-            guard = below_autograd()
-        with guard:
-            result = bare(*args)
-        _idle_guards.append(guard)
-        return result
+            return bare(*args)
+        finally:
+            del guard
 
     return call
 

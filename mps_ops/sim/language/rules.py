@@ -22,8 +22,10 @@ _ABSENT = frozenset(
 )
 _RESERVED = frozenset(
     {name + width for name in (*_SCALARS, *_REALS, "double") for width in ("8", "16")}
-    | {"double2", "double3", "double4", "quad", "complex", "vertex", "fragment"}
+    | {"double2", "double3", "double4", "vertex", "fragment"}
 )
+# Taken at program scope. PyTorch's own kernels shadow them further in.
+_SHADOWABLE = frozenset({"quad", "complex"})
 _KEYWORDS = ADDRESS_SPACES | {"kernel", "half", "bfloat"}
 _UNKNOWN_PREFIXES = (
     "texture1d",
@@ -41,9 +43,10 @@ _NOT_VARIABLES = frozenset({"using", "typedef", "static_assert", "template", "en
 _QUALIFIERS = frozenset({"const", "constexpr", "volatile", "static", "inline", "typename"})
 
 
-def check_tokens(program: Program) -> None:
+def check_tokens(program: Program, *, pedantic: bool) -> None:
     errors = [
         *_forbidden_words(program.tokens),
+        *_taken_names(program.tokens, everywhere=pedantic),
         *_program_scope_variables(program),
         *_misplaced_threadgroup_variables(program),
         *_pointers_without_address_space(program),
@@ -78,6 +81,15 @@ def _forbidden_words(tokens: Tokens) -> Iterator[MetalError]:
             yield unknown_construct(tokens[index], f"'{text}'")
         elif text.startswith("__metal_"):
             yield unknown_construct(tokens[index], f"Apple's private builtin '{text}'")
+
+
+def _taken_names(tokens: Tokens, *, everywhere: bool) -> Iterator[MetalError]:
+    whole = range(len(tokens))
+    for index in whole if everywhere else tokens.outermost(whole):
+        if tokens.texts[index] in _SHADOWABLE and tokens.text(index - 1) != "::":
+            yield MetalError.at(
+                tokens[index], f"'{tokens.texts[index]}' is a reserved name in Metal"
+            )
 
 
 def _program_scope_variables(program: Program) -> Iterator[MetalError]:

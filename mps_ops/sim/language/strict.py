@@ -48,7 +48,7 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
 
     A dropped complaint can hide a real error behind it, so `pedantic` drops none.
     """
-    rules.check_tokens(program)
+    rules.check_tokens(program, pedantic=pedantic)
     if toolchain.clang() is None:
         return
     editor = Editor(program.tokens)
