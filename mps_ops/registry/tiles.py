@@ -20,9 +20,11 @@ SIMDGROUP_TILES = (
     TINY,
     SimdgroupConfig(48, 48, 32, 2, 2),  # metal-flash-attention's on M1 and M2,
     SimdgroupConfig(32, 32, 8, 1, 1),  # and from M3 on
-    # Each of the rest wins on some reference shape on an NVIDIA GPU.
+    # The rest have done well on the reference shapes on an NVIDIA GPU.
     SimdgroupConfig(128, 64, 16, 2, 2),
     SimdgroupConfig(128, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 128, 16, 1, 4, prefetch=True),
+    SimdgroupConfig(64, 64, 16, 1, 2, prefetch=True),
     SimdgroupConfig(128, 64, 64, 2, 2, prefetch=True),
     SimdgroupConfig(96, 96, 16, 2, 2, prefetch=True),
     SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
