@@ -73,6 +73,10 @@ def test_chips(simulate):
         mps_ops.sim.enable("M0")
 
 
+def test_mps_is_the_accelerator_even_in_a_cuda_build():
+    assert torch.accelerator.current_accelerator() == torch.device("mps")
+
+
 def test_enabling_too_late_is_explained():
     code = "torch.backends.mps.is_available(); mps_ops.sim.enable()"
     assert "came too late" in run_python(code, simulated=False, check=False).stderr

@@ -14,7 +14,7 @@ from mps_ops.sim import toolchain
 _NATIVE = Path(__file__).with_name("native")
 _SONAME = "libmps_ops_sim.so"
 _TORCH = Path(torch.__file__).parent
-_SLOW_SOURCES = ("stock_ops.cpp", "device.cpp")  # they include much of torch
+_SLOW_SOURCES = ("stock_ops.cpp", "device.cpp", "accelerator.cpp")  # they include much of torch
 
 
 def _is_clang() -> bool:

@@ -34,6 +34,7 @@ def _load() -> None:
 
 @functools.cache
 def _patch_torch() -> None:
+    executor.native().sim_become_the_only_accelerator()
     replacements = {
         "_has_mps": True,
         "_mps_compileShader": ShaderLibrary,
