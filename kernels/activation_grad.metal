@@ -9,7 +9,7 @@ struct ActivationGradParams {
   Axes x;
 };
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* grad, device const ELEMENT* x, device ELEMENT* out,
                  constant ActivationGradParams& params, uint index [[thread_position_in_grid]]) {
   if (index >= params.count) {

@@ -10,3 +10,8 @@ using namespace metal;
 #define UNROLL _Pragma("clang loop unroll(full)")
 
 #define CONSTANT static constant constexpr
+
+// Apple's compiler has miscompiled threadgroup memory under a limit of one simdgroup
+// (MoltenVK#2711, cubek#645), so we never state one below two.
+#define KERNEL(threads) \
+  [[ kernel, max_total_threads_per_threadgroup((threads) < 64 ? 64 : (threads)) ]]

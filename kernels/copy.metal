@@ -7,7 +7,7 @@ struct CopyParams {
   Axes source;
 };
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* source, device ELEMENT* out, constant CopyParams& params,
                  uint index [[thread_position_in_grid]]) {
   if (index < params.count) {

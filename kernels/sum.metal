@@ -14,7 +14,7 @@ struct SumParams {
 
 CONSTANT int THREADS = OUTPUTS * LANES;
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* source, device RESULT* out, constant SumParams& params,
                  uint2 group [[threadgroup_position_in_grid]],
                  uint thread_index [[thread_index_in_threadgroup]]) {

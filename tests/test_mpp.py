@@ -66,11 +66,16 @@ def test_what_mpp_cannot_read_goes_to_the_simdgroup_core(x):
 
 def test_no_panel_reaches_2_gb():
     def chosen(transposed):
-        plan = planned(512, 8192, 140_000, CHIPS["M5"], transposed=transposed)
+        plan = planned(512, 20_000, 60_000, CHIPS["M5"], transposed=transposed)
         return plan.launches[0].config
 
     assert isinstance(chosen(transposed=False), MppConfig)  # each panel has its own base
     assert isinstance(chosen(transposed=True), SimdgroupConfig)
+
+
+@pytest.mark.parametrize(("k", "kind"), [(65535, MppConfig), (65536, SimdgroupConfig)])
+def test_a_very_long_stride_is_not_trusted(k, kind):
+    assert isinstance(planned(512, k, 512, CHIPS["M5"]).launches[0].config, kind)
 
 
 @needs_simulator

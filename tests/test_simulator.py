@@ -67,6 +67,7 @@ def test_a_compile_error_points_into_kernels(tmp_path, monkeypatch):
 
 
 def test_chips(simulate):
+    assert torch.backends.mps.get_name() == "Apple M1"
     simulate("M3 Max")
     assert (required_device().family, torch.backends.mps.get_name()) == (9, "Apple M3 Max")
     with pytest.raises(ValueError, match=r"unknown chip 'M0'.*M1"):

@@ -192,20 +192,29 @@ def test_metal_4_1_wants_a_space_on_methods():
         strict.check(Program(faulty, 410), {})
 
 
-LIMIT = "[[max_total_threads_per_threadgroup(32)]]"
+LIMIT = "[[max_total_threads_per_threadgroup(64)]]"
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         (shader("// caf\u00e9", LIMIT), "program_source:5: error: the source is not ASCII"),
+        (shader("", LIMIT.replace("64", "32")), "under a limit of 32 threads"),
         (shader(), "lacks max_total_threads_per_threadgroup"),
         (shader("", f"kernel void other() {{}} {LIMIT}"), "must hold one kernel"),
         (shader("if constexpr (true) {}", LIMIT), "needs Metal 4.0"),
         (shader("", f'#include "common.h"\n{LIMIT}'), "common.h"),
         (shader("", f"constant int n [[function_constant(0)]]; {LIMIT}"), "function constant 0"),
     ],
-    ids=["ascii", "thread limit", "one kernel", "c++17", "includes", "function constants"],
+    ids=[
+        "ascii",
+        "one simdgroup",
+        "thread limit",
+        "one kernel",
+        "c++17",
+        "includes",
+        "function constants",
+    ],
 )
 def test_the_launchers_shaders_have_further_rules(source, message):
     from mps_ops import _C

@@ -18,13 +18,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chip", default="M1", help="off a Mac, the one to simulate")
     parser.add_argument("--for-each-tile", type=int, metavar="N", help="only N of each tile")
+    parser.add_argument("--without", metavar="FAMILY", help="leave this family out")
     options = parser.parse_args()
     mps_ops.sim.enable(options.chip)
     device = required_device()
     print(device.describe())
 
     failures = 0
-    for family in FAMILIES:
+    for family in (each for each in FAMILIES if each.name != options.without):
         # The compiler comes with macOS, and needs no capable GPU.
         if obstacle := family.obstacle(dataclasses.replace(device, family=OLDEST_FAMILY)):
             print(f"{family.name}: skipped, as it {obstacle}")
@@ -33,8 +34,10 @@ def main() -> int:
         kernels = family.spread(count) if count else family.all_variants()
         for kernel in tqdm(kernels, desc=family.name, disable=None):
             try:
-                torch.mps.compile_shader(kernel.source)
-            except SyntaxError as error:
+                library = torch.mps.compile_shader(kernel.source)
+                if not device.simulated and not family.obstacle(device):
+                    getattr(library, kernel.name)  # the GPU's own code is made only now
+            except (SyntaxError, RuntimeError) as error:
                 print(f"{kernel.name}: {error}")
                 failures += 1
         print(f"{family.name}: {len(kernels)} variants", flush=True)

@@ -34,7 +34,9 @@ jobs:
           - { runner: macos-15, torch: 2.11.0 }
           - { runner: macos-26, torch: 2.16.0 }
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 120
+    timeout-minutes: 180
+    env:
+      PYTORCH_MPS_HIGH_WATERMARK_RATIO: "0.0" # the virtual GPU understates its memory
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -48,6 +50,11 @@ jobs:
         run: python -m pip install "torch==${{ matrix.torch }}" "$(ls dist/*.whl)[dev]"
       - name: Compile every kernel variant
         run: python -m tools.compile_variants
+      - name: Compile each tile as Metal 3.1, as on macOS 14
+        if: ${{ !cancelled() && matrix.torch == '2.16.0' }}
+        run: python -m tools.compile_variants --for-each-tile 6 --without "MPP GEMM"
+        env:
+          PYTORCH_MPS_METAL_VERSION: "3.1"
       - name: Run the families that this GPU supports
         if: ${{ !cancelled() }}
         run: mps-ops doctor --json | tee doctor.json

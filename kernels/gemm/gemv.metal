@@ -28,7 +28,7 @@ METAL_FUNC void accumulate(thread float* sums, thread LoaderA& a, thread LoaderB
   }
 }
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
                  uint3 group [[threadgroup_position_in_grid]],
                  uint simdgroup_index [[simdgroup_index_in_threadgroup]],

@@ -3,7 +3,7 @@
 // Macros: KERNEL_NAME, THREADS, and the epilogue's.
 #include "gemm/epilogue.h"
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const float* slices, EPILOGUE_BUFFERS,
                  uint3 position [[thread_position_in_grid]]) {
   const uint row = position.x / params.n;

@@ -10,7 +10,7 @@ using Core = MppCore<ELEMENT, TILE_M, TILE_N, SIMDGROUPS, !A_K_CONTIGUOUS, B_K_C
 
 CONSTANT int THREADS = 32 * SIMDGROUPS;
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
                  uint3 group [[threadgroup_position_in_grid]]) {
   const uint2 size = uint2(params.n, params.m);

@@ -9,6 +9,10 @@
 #include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
 // clang-format on
 
+#if __METAL_VERSION__ < 400
+#error "MPP needs Metal 4.0, and torch has chosen an older version"
+#endif
+
 template <typename T>
 using Matrix = tensor<device T, dextents<int32_t, 2>, tensor_inline>;
 

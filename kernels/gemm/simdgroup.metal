@@ -20,7 +20,7 @@ using LoaderB =
     TileLoader<ELEMENT, TILE_N, TILE_K, PADDING_B, THREADS, B_K_CONTIGUOUS, B_VECTORIZED>;
 using Core = SimdgroupCore<ELEMENT, SHARE_M, SHARE_N, TILE_K>;
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
                  uint3 group [[threadgroup_position_in_grid]],
                  uint simdgroup_index [[simdgroup_index_in_threadgroup]],

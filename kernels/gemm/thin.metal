@@ -43,7 +43,7 @@ METAL_FUNC void accumulate(thread simdgroup_float8x8* sums, thread LoaderA& a, t
   }
 }
 
-[[kernel, max_total_threads_per_threadgroup(THREADS)]]
+KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
                  uint3 group [[threadgroup_position_in_grid]],
                  uint simdgroup_index [[simdgroup_index_in_threadgroup]],

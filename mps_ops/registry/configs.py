@@ -14,6 +14,7 @@ SIMDGROUP_WIDTH = 32
 OLDEST_MPP_MACOS = (26, 2)
 _STAGE_PADDING = 8  # elements at most; see kernels/gemm/simdgroup.metal
 _MPP_REACH = 2**31  # bytes; llama.cpp#28748
+_MPP_PITCH_LIMIT = 2**16  # elements; llama.cpp#27064 reports wrong results from here
 _MOST_PASSES = 4  # over b, for a kernel that stages nothing
 
 SomeConfig = TypeVar("SomeConfig", bound="Config")
@@ -130,12 +131,12 @@ class MppConfig(_CooperativeConfig):
     def mismatch(self, problem: GemmProblem) -> str | None:
         if problem.k == 0:
             return "needs K of 1 or more"
-        operands = zip((self.tile_m, self.tile_n), (problem.a, problem.b), strict=True)
-        for (outer, layout), pitch in zip(operands, problem.pitches, strict=True):
+        for layout, pitch in zip((problem.a, problem.b), problem.pitches, strict=True):
             if pitch is None:
                 return "needs operands with a stride of 1, and lines that do not overlap"
-            lines = outer if layout.k_contiguous else problem.k
-            if lines * pitch * problem.dtype.itemsize >= _MPP_REACH:
+            if pitch >= _MPP_PITCH_LIMIT:
+                return f"is not trusted with a stride of {_MPP_PITCH_LIMIT} or more"
+            if not layout.k_contiguous and problem.k * pitch * problem.dtype.itemsize >= _MPP_REACH:
                 return "cannot reach 2 GB into an operand"
         if self.tile_m * problem.n * 4 >= _MPP_REACH:
             return "cannot reach 2 GB into the output"

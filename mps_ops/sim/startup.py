@@ -27,3 +27,4 @@ def enable(chip: str, checked: bool) -> None:
             set_device(device)
             executor.checked = checked
             kernels.forget_all()
+            virtual_device.forget_chip()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mps_ops import _C
+from mps_ops.registry.configs import MppConfig
 from mps_ops.runtime.device import required_device
 from mps_ops.sim import build, executor
 from mps_ops.sim.compile_shader import ShaderLibrary
@@ -26,6 +27,13 @@ def install() -> None:
     _patch_torch()
 
 
+def forget_chip() -> None:
+    """torch remembers what it has been told of it."""
+    for query in vars(torch.backends.mps).values():
+        if hasattr(query, "cache_clear"):
+            query.cache_clear()
+
+
 @functools.cache
 def _load() -> None:
     executor.native()
@@ -39,6 +47,7 @@ def _patch_torch() -> None:
         "_has_mps": True,
         "_mps_compileShader": ShaderLibrary,
         "_mps_get_name": lambda: required_device().name,
+        "_mps_is_mpp_available": lambda: MppConfig.obstacle(required_device()) is None,
         "_mps_get_core_count": lambda: required_device().cores,
         "_mps_is_on_macos_or_newer": lambda *version: required_device().macos_version >= version,
     }

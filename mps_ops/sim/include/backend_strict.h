@@ -48,8 +48,9 @@
 
 #define MSL_KERNEL
 #define MSL_REACHED_END()
-#define MSL_THREAD_LIMIT(limit) \
-  static_assert(limit >= 1 && limit <= 1024, "a threadgroup has 1 to 1024 threads")
+#define MSL_THREAD_LIMIT(limit)                                                      \
+  static_assert(limit >= 1 && limit <= 1024, "a threadgroup has 1 to 1024 threads"); \
+  static_assert(limit > 32 || !MSL_PEDANTIC, "Apple miscompiles under a limit of 32 threads")
 #define MSL_THREADGROUP(name, total_bytes)                                                 \
   static_assert(total_bytes <= 32768, "a kernel has 32 KB of threadgroup memory at most"); \
   auto& name = *msl::somewhere<name##_msl_type>()

@@ -53,7 +53,11 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
         return
     editor = Editor(program.tokens)
     has_methods_for_other_spaces = _erase_method_spaces(program, editor)
-    flags = [*_FLAGS, f"-D__METAL_VERSION__={program.metal_version}"]
+    flags = [
+        *_FLAGS,
+        f"-D__METAL_VERSION__={program.metal_version}",
+        f"-DMSL_PEDANTIC={int(pedantic)}",
+    ]
     flags.append("-Wpre-c++17-compat" if program.metal_version < 400 else "-Wno-pre-c++17-compat")
 
     errors = []
