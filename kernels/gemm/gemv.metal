@@ -30,7 +30,7 @@ METAL_FUNC void accumulate(thread float* sums, thread LoaderA& a, thread LoaderB
 
 KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
-                 uint3 group [[threadgroup_position_in_grid]],
+                 constant GemmParams& params, uint3 group [[threadgroup_position_in_grid]],
                  uint simdgroup_index [[simdgroup_index_in_threadgroup]],
                  uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float shared_sums[SIMDGROUPS * TILE_N];
@@ -64,6 +64,7 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
       shared_sums[simdgroup_index * TILE_N + first_column + column] = sums[column];
     }
   }
-  finish_shared_sums<SIMDGROUPS, 1, TILE_N>(shared_sums, Epilogue(EPILOGUE_OPERANDS, batch), origin,
-                                            uint2(params.n, params.m), thread_index);
+  finish_shared_sums<SIMDGROUPS, 1, TILE_N>(shared_sums,
+                                            GemmEpilogue(EPILOGUE_OPERANDS, layout_of(batch)),
+                                            origin, uint2(params.n, params.m), thread_index);
 }

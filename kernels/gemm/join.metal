@@ -1,10 +1,10 @@
 // The second launch of split-K: adds up the slices' sums in a fixed order, then does the epilogue.
 // The slices are operand a, where `k` counts them and `a.column` steps from one to the next.
 // Macros: KERNEL_NAME, THREADS, and the epilogue's.
-#include "gemm/epilogue.h"
+#include "gemm/output.h"
 
 KERNEL(THREADS)
-void KERNEL_NAME(device const float* slices, EPILOGUE_BUFFERS,
+void KERNEL_NAME(device const float* slices, EPILOGUE_BUFFERS, constant GemmParams& params,
                  uint3 position [[thread_position_in_grid]]) {
   const uint row = position.x / params.n;
   if (row >= params.m) {
@@ -16,5 +16,5 @@ void KERNEL_NAME(device const float* slices, EPILOGUE_BUFFERS,
   for (uint slice = 0; slice < params.k; ++slice) {
     total += slices[slice * params.a.column];
   }
-  Epilogue(EPILOGUE_OPERANDS, batch).finish(total, row, position.x - row * params.n);
+  GemmEpilogue(EPILOGUE_OPERANDS, layout_of(batch)).finish(total, row, position.x - row * params.n);
 }

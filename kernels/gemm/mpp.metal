@@ -1,8 +1,8 @@
 // Tiled GEMM on MPP, in Metal 4.0. A threadgroup of SIMDGROUPS computes one TILE_M x TILE_N tile.
 // ALIGNED promises that no tile hangs over an edge. k is at least 1.
 // Macros: those, KERNEL_NAME, A_ and B_K_CONTIGUOUS, and the epilogue's.
-#include "gemm/epilogue.h"
 #include "gemm/mpp_core.h"
+#include "gemm/output.h"
 
 using PanelA = Panel<ELEMENT, TILE_M, A_K_CONTIGUOUS>;
 using PanelB = Panel<ELEMENT, TILE_N, B_K_CONTIGUOUS>;
@@ -12,14 +12,14 @@ CONSTANT int THREADS = 32 * SIMDGROUPS;
 
 KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
-                 uint3 group [[threadgroup_position_in_grid]]) {
+                 constant GemmParams& params, uint3 group [[threadgroup_position_in_grid]]) {
   const uint2 size = uint2(params.n, params.m);
   const uint2 origin = tile_of(group, params) * uint2(TILE_N, TILE_M);
   if (origin.y >= params.m) {
     return;
   }
   const BatchPosition batch(params, group.z);
-  const Epilogue epilogue(EPILOGUE_OPERANDS, batch);
+  const GemmEpilogue epilogue(EPILOGUE_OPERANDS, layout_of(batch));
   auto left = PanelA::at(a + batch.offset(params.a), params.a.row, params.a.column, origin.y,
                          params.m, batch.depth());
   auto right = PanelB::at(b + batch.offset(params.b), params.b.column, params.b.row, origin.x,

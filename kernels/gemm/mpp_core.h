@@ -2,7 +2,7 @@
 // only way to an M5's matrix units. Its tensors list their axes innermost first.
 #pragma once
 
-#include "common.h"
+#include "gemm/staged_tile.h"
 
 // clang-format off
 #include <metal_tensor>
@@ -47,13 +47,14 @@ struct Panel {
 
 template <typename T, int ROWS, int COLUMNS, int SCOPE, bool TRANSPOSE_LEFT, bool TRANSPOSE_RIGHT>
 struct MppCore {
+  // As in PyTorch. Relaxed, a float would keep 11 bits.
+  CONSTANT bool RELAXED = sizeof(T) == 2;
+
   // One tile, over all of k. `origin` is its (column, row) in the output, whose `size` is (n, m).
   // Which thread holds which sum differs from chip to chip, so we always ask.
   template <bool ON_EDGE, typename Left, typename Right, typename Output>
   static METAL_FUNC void run(thread Left& left, thread Right& right, thread const Output& output,
                              uint2 origin, uint2 size) {
-    // As in PyTorch. Relaxed, a float would keep 11 bits.
-    constexpr bool RELAXED = sizeof(T) == 2;
     constexpr auto DESCRIPTOR = mpp::tensor_ops::matmul2d_descriptor(
         ROWS, COLUMNS, static_cast<int>(dynamic_extent), TRANSPOSE_LEFT, TRANSPOSE_RIGHT, RELAXED,
         mpp::tensor_ops::matmul2d_descriptor::mode::multiply);
@@ -70,7 +71,43 @@ struct MppCore {
     }
   }
 
+  // The same from loaders, which stage DEPTH of k at a time in threadgroup memory, as ggml does.
+  template <int DEPTH, typename LoaderA, typename LoaderB, typename Output>
+  static METAL_FUNC void run_staged(thread LoaderA& a, thread LoaderB& b, uint k,
+                                    thread const Output& output, uint2 origin, uint2 size) {
+    constexpr auto DESCRIPTOR = mpp::tensor_ops::matmul2d_descriptor(
+        ROWS, COLUMNS, DEPTH, TRANSPOSE_LEFT, TRANSPOSE_RIGHT, RELAXED,
+        mpp::tensor_ops::matmul2d_descriptor::mode::multiply_accumulate);
+    mpp::tensor_ops::matmul2d<DESCRIPTOR, execution_simdgroups<SCOPE>> product;
+    Staged left = staged(a.tile);
+    Staged right = staged(b.tile);
+
+    auto sums = product.template get_destination_cooperative_tensor<Staged, Staged, float>();
+    UNROLL
+    for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
+      if (sums.is_valid_element(i)) {
+        sums[i] = 0.0f;
+      }
+    }
+    for (int depth_left = int(k); depth_left > 0; depth_left -= DEPTH) {
+      a.template fetch<true>(uint(depth_left));
+      b.template fetch<true>(uint(depth_left));
+      restage(a.tile, b.tile);
+      product.run(left, right, sums);
+    }
+    finish_one_by_one(sums, output, origin, size);
+  }
+
  private:
+  using Staged = tensor<threadgroup T, dextents<int32_t, 2>, tensor_inline>;
+
+  template <typename Tile>
+  static METAL_FUNC Staged staged(thread const Tile& tile) {
+    static_assert(Tile::PITCH == Tile::LINE_LENGTH, "the tile must be dense");
+    return Staged(reinterpret_cast<threadgroup T*>(tile.stage),
+                  dextents<int32_t, 2>(int(Tile::LINE_LENGTH), int(Tile::LINES)));
+  }
+
   template <typename Sums>
   static METAL_FUNC uint2 place_of(thread Sums& sums, uint16_t i) {
     const auto index = sums.get_multidimensional_index(i);
@@ -103,7 +140,7 @@ struct MppCore {
       }
     }
     if (output.keeps_preactivation()) {
-      store(results, output.preactivation, output.pitch(), origin);
+      store(results, output.preactivation, output.layout.pitch(), origin);
     }
     UNROLL
     for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
@@ -111,7 +148,7 @@ struct MppCore {
         results[i] = output.activate(sums[i]);
       }
     }
-    store(results, output.out, output.pitch(), origin);
+    store(results, output.out, output.layout.pitch(), origin);
   }
 
   template <typename Results, typename Result>

@@ -2,7 +2,7 @@
 // It knows nothing of where operands come from; that is its loaders' job.
 #pragma once
 
-#include "gemm/fragments.h"
+#include "gemm/staged_tile.h"
 
 template <typename T, int ROWS, int COLUMNS, int DEPTH>
 struct SimdgroupCore {
@@ -63,29 +63,26 @@ struct SimdgroupCore {
     if (!OVERLAP) {
       fetch<PARTIAL>(a, b, depth_to_fetch);
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // all have read the last tile
-    a.write_stage();
-    b.write_stage();
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // all have written this one
+    restage(a.tile, b.tile);
     if (OVERLAP) {
       fetch<PARTIAL>(a, b, depth_to_fetch);
     }
-    multiply_stage(a, b);
+    multiply_stage(a.tile, b.tile);
   }
 
-  template <typename LoaderA, typename LoaderB>
-  METAL_FUNC void multiply_stage(thread const LoaderA& a, thread const LoaderB& b) thread {
+  template <typename TileA, typename TileB>
+  METAL_FUNC void multiply_stage(thread const TileA& a, thread const TileB& b) thread {
     UNROLL
     for (int k = 0; k < DEPTH; k += 8) {
       simdgroup_matrix<T, 8, 8> left[DOWN];
       simdgroup_matrix<T, 8, 8> right[ACROSS];
       UNROLL
       for (int i = 0; i < DOWN; ++i) {
-        LoaderA::template load_block<true>(left[i], a.staged_from(corner.y), 8 * i, k);
+        TileA::template load_block<true>(left[i], a.staged_from(corner.y), 8 * i, k);
       }
       UNROLL
       for (int j = 0; j < ACROSS; ++j) {
-        LoaderB::template load_block<false>(right[j], b.staged_from(corner.x), 8 * j, k);
+        TileB::template load_block<false>(right[j], b.staged_from(corner.x), 8 * j, k);
       }
       UNROLL
       for (int i = 0; i < DOWN; ++i) {
@@ -106,7 +103,9 @@ struct SimdgroupCore {
       for (int j = 0; j < ACROSS; ++j) {
         const float2 pair =
             float2(sums[i][j].thread_elements()[0], sums[i][j].thread_elements()[1]);
-        values[i][j] = output.template add_to_pair<ON_EDGE>(pair, first.y + 8 * i, first.x + 8 * j);
+        const uint2 at = first + uint2(8 * j, 8 * i);
+        values[i][j] =
+            ON_EDGE ? output.add_on_edge(pair, at.y, at.x) : output.add_to_pair(pair, at.y, at.x);
       }
     }
     UNROLL

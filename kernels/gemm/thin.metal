@@ -45,7 +45,7 @@ METAL_FUNC void accumulate(thread simdgroup_float8x8* sums, thread LoaderA& a, t
 
 KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
-                 uint3 group [[threadgroup_position_in_grid]],
+                 constant GemmParams& params, uint3 group [[threadgroup_position_in_grid]],
                  uint simdgroup_index [[simdgroup_index_in_threadgroup]],
                  uint lane [[thread_index_in_simdgroup]]) {
   threadgroup float shared_sums[SIMDGROUPS * TILE_M * TILE_N];
@@ -81,7 +81,7 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
     pair[0] = sums[i].thread_elements()[0];
     pair[1] = sums[i].thread_elements()[1];
   }
-  finish_shared_sums<SIMDGROUPS, TILE_M, TILE_N>(shared_sums, Epilogue(EPILOGUE_OPERANDS, batch),
-                                                 origin, uint2(params.n, params.m),
-                                                 32 * simdgroup_index + lane);
+  finish_shared_sums<SIMDGROUPS, TILE_M, TILE_N>(
+      shared_sums, GemmEpilogue(EPILOGUE_OPERANDS, layout_of(batch)), origin,
+      uint2(params.n, params.m), 32 * simdgroup_index + lane);
 }

@@ -12,7 +12,7 @@ from mps_ops.runtime.device import OLDEST_FAMILY, Device
 
 SIMDGROUP_WIDTH = 32
 OLDEST_MPP_MACOS = (26, 2)
-_STAGE_PADDING = 8  # elements at most; see kernels/gemm/simdgroup.metal
+_STAGE_PADDING = 8  # elements at most; see kernels/gemm/simdgroup_tiling.h
 _MPP_REACH = 2**31  # bytes; llama.cpp#28748
 _MPP_PITCH_LIMIT = 2**16  # elements; llama.cpp#27064 reports wrong results from here
 _MOST_PASSES = 4  # over b, for a kernel that stages nothing

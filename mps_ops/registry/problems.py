@@ -12,7 +12,7 @@ class OperandLayout(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What kernels/gemm/epilogue.h is specialised on."""
+    """What kernels/epilogue.h is specialised on."""
 
     activation: str = "none"
     has_bias: bool = False

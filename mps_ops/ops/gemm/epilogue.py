@@ -1,4 +1,4 @@
-"""The host's side of kernels/gemm/epilogue.h."""
+"""The host's side of kernels/epilogue.h."""
 
 import torch
 

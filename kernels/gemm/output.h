@@ -1,0 +1,57 @@
+// Where the epilogue of a GEMM finds its operands.
+#pragma once
+
+#include "epilogue.h"
+#include "gemm/params.h"
+
+struct MatrixLayout {
+  constant GemmParams* params;
+  uint position;  // in the batch
+
+  METAL_FUNC uint2 size() const thread {
+    return uint2(params->n, params->m);
+  }
+
+  METAL_FUNC uint out_start() const thread {
+    return BatchPosition(*params, position).offset(params->out);
+  }
+  METAL_FUNC uint bias_start() const thread {
+    return BatchPosition(*params, position).offset(params->bias);
+  }
+  METAL_FUNC uint residual_start() const thread {
+    return BatchPosition(*params, position).offset(params->residual);
+  }
+
+  METAL_FUNC uint in_out(uint row, uint column) const thread {
+    return row * pitch() + column;
+  }
+  METAL_FUNC uint in_bias(uint row, uint column) const thread {
+    return (BIAS_IS_ROW ? 0 : row * params->bias.row) + across(column, params->bias);
+  }
+  METAL_FUNC uint in_residual(uint row, uint column) const thread {
+    return row * params->residual.row + across(column, params->residual);
+  }
+
+  METAL_FUNC uint pitch() const thread {
+    return params->out.row;
+  }
+  METAL_FUNC uint column_stride() const thread {
+    return 1;
+  }
+
+  // Outputs are fresh and dense, so an even n aligns every pair that starts in an even column.
+  METAL_FUNC bool pairs_are_aligned() const thread {
+    return params->n % 2 == 0;
+  }
+
+  static METAL_FUNC uint across(uint column, constant MatrixStrides& addend) {
+    return ADDENDS_IN_PAIRS ? column : column * addend.column;
+  }
+};
+
+using GemmEpilogue = Epilogue<MatrixLayout>;
+
+METAL_FUNC MatrixLayout layout_of(BatchPosition batch) {
+  const MatrixLayout layout = {batch.params, batch.index};
+  return layout;
+}
