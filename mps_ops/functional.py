@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
+from mps_ops.ops import conv_entry as _conv
 from mps_ops.ops.linear import linear as _linear
 from mps_ops.ops.matmul import matmul as _matmul
 from mps_ops.runtime.private_torch import fast_call as _fast_call
 
-__all__ = ["linear", "matmul"]
+__all__ = ["conv1d", "conv2d", "conv_transpose2d", "linear", "matmul"]
 
 _call_linear = _fast_call(_linear)
 _call_matmul = _fast_call(_matmul)
@@ -30,3 +31,51 @@ def linear(
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """torch.matmul, with its batching and broadcasting."""
     return _call_matmul(input, other)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: _conv.Sizes = 1,
+    padding: _conv.Sizes | str = 0,
+    dilation: _conv.Sizes = 1,
+    groups: int = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
+    """activation(F.conv1d(...) + residual). The output is contiguous."""
+    window = stride, padding, dilation, groups
+    return _conv.forward(1, input, weight, bias, *window, residual, activation)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: _conv.Sizes = 1,
+    padding: _conv.Sizes | str = 0,
+    dilation: _conv.Sizes = 1,
+    groups: int = 1,
+    *,
+    residual: Tensor | None = None,
+    activation: str = "none",
+) -> Tensor:
+    """activation(F.conv2d(...) + residual). The output is channels_last if either operand is."""
+    window = stride, padding, dilation, groups
+    return _conv.forward(2, input, weight, bias, *window, residual, activation)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: _conv.Sizes = 1,
+    padding: _conv.Sizes = 0,
+    output_padding: _conv.Sizes = 0,
+    groups: int = 1,
+    dilation: _conv.Sizes = 1,
+) -> Tensor:
+    """F.conv_transpose2d. The output is channels_last if either operand is."""
+    return _conv.transposed(input, weight, bias, stride, padding, output_padding, groups, dilation)

@@ -20,8 +20,9 @@ from support import (
 )
 
 import mps_ops
-from mps_ops.registry import candidates, override, rules, tiles
+from mps_ops.registry import candidates, override, tiles
 from mps_ops.registry.configs import GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
+from mps_ops.registry.ranking import rank
 from mps_ops.sim.chips import CHIPS
 
 
@@ -104,7 +105,7 @@ def test_mpp_is_offered_from_macos_26_2_and_is_the_default_from_m5():
     problem = mps_ops.registry.choice.read_problem("linear", x, x)
 
     def offered(chip, macos):
-        ranking = rules.rank(problem, replace(CHIPS[chip], macos_version=macos))
+        ranking = rank(problem, replace(CHIPS[chip], macos_version=macos))
         mpp = {each.unscheduled() for each in ranking.configs if isinstance(each, MppConfig)}
         return len(mpp), isinstance(ranking.configs[0], MppConfig)
 

@@ -11,11 +11,22 @@ _FIELD = re.compile(r"(\w+) (\w+)(?:\[(\w+)\])?;")
 
 
 def pack(file: str, struct: str, **fields: Any) -> bytes:
-    """A nested struct or an array is a tuple. A field that is left out is zero."""
+    return bytes(fill(file, struct, **fields))
+
+
+def fill(file: str, struct: str, **fields: Any) -> Any:
+    """A nested struct or an array may be a tuple. A field that is left out is zero."""
     layout = _layout(file, struct)
     if unknown := [name for name in fields if not hasattr(layout, name)]:
         raise TypeError(f"{struct} has no field {unknown[0]}")
-    return bytes(layout(**fields))
+    return layout(**fields)
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The struct Divisor of kernels/divisor.h, by Granlund and Montgomery's method."""
+    by = max(value, 1)  # an empty axis is never walked
+    shift = (by - 1).bit_length()
+    return value, 2**32 * (2**shift - by) // by + 1, shift
 
 
 @functools.cache

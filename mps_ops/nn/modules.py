@@ -1,14 +1,16 @@
 """Each class keeps its parent's name and state, and changes only forward."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mps_ops import functional
+from mps_ops.ops import conv_entry
 from mps_ops.ops.linear import cautious_linear
 from mps_ops.registry.rules import LEAST_SIDE_FOR_STOCK
-from mps_ops.runtime.private_torch import fast_call
+from mps_ops.runtime import private_torch
 
-_cautious_linear = fast_call(cautious_linear)
+_cautious_linear = private_torch.fast_call(cautious_linear)
 
 
 class Linear(torch.nn.Linear):
@@ -23,4 +25,52 @@ class Linear(torch.nn.Linear):
         return _cautious_linear(input, self.weight, self.bias, None, "none")
 
 
-REPLACEMENTS: dict[type[torch.nn.Module], type[torch.nn.Module]] = {torch.nn.Linear: Linear}
+def _convolve(layer: torch.nn.Conv1d | torch.nn.Conv2d, input: Tensor, spatial_axes: int) -> Tensor:
+    padding = layer.padding
+    if layer.padding_mode != "zeros":
+        input = F.pad(input, private_torch.padding_for_pad(layer), mode=layer.padding_mode)
+        padding = "valid"
+    window = layer.stride, padding, layer.dilation, layer.groups
+    return conv_entry.forward(spatial_axes, input, layer.weight, layer.bias, *window, cautious=True)
+
+
+class Conv1d(torch.nn.Conv1d):
+    """torch.nn.Conv1d on our kernels."""
+
+    __module__ = "mps_ops.nn"
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _convolve(self, input, 1)
+
+
+class Conv2d(torch.nn.Conv2d):
+    """torch.nn.Conv2d on our kernels."""
+
+    __module__ = "mps_ops.nn"
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _convolve(self, input, 2)
+
+
+class ConvTranspose2d(torch.nn.ConvTranspose2d):
+    """torch.nn.ConvTranspose2d on our kernels."""
+
+    __module__ = "mps_ops.nn"
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self.padding_mode != "zeros" or isinstance(self.padding, str):
+            raise ValueError(
+                "ConvTranspose2d pads only with a number of zeros, not with "
+                f"padding={self.padding!r} and padding_mode={self.padding_mode!r}"
+            )
+        output_padding = private_torch.output_padding_for(self, input, output_size)
+        window = self.stride, self.padding, output_padding, self.groups, self.dilation
+        return conv_entry.transposed(input, self.weight, self.bias, *window, cautious=True)
+
+
+REPLACEMENTS: dict[type[torch.nn.Module], type[torch.nn.Module]] = {
+    torch.nn.Linear: Linear,
+    torch.nn.Conv1d: Conv1d,
+    torch.nn.Conv2d: Conv2d,
+    torch.nn.ConvTranspose2d: ConvTranspose2d,
+}

@@ -111,3 +111,14 @@ _OPERATOR = Operator(
     differentiable=_differentiable,
 )
 activation_grad = _OPERATOR.register()
+
+
+def grad_before_activation(
+    grad: Tensor | None, grad_preactivation: Tensor | None, point: Tensor | None, activation: str
+) -> Tensor | None:
+    """From the gradients of a fused operator's two outputs. `point` is where to differentiate."""
+    if grad is not None and point is not None:
+        grad = activation_grad(grad, point, activation, 1)
+    if grad is None or grad_preactivation is None:
+        return grad_preactivation if grad is None else grad
+    return grad + grad_preactivation

@@ -1,18 +1,23 @@
 """Dense copies, for the few layouts that a kernel cannot read in place."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.axes import merge_axes, strided_axes
+from mps_ops.ops.axes import Axis, merge_axes, strided_axes
+from mps_ops.ops.operator import Operator
 from mps_ops.ops.samples import fenced_sample
+from mps_ops.runtime import private_torch
 from mps_ops.runtime.plan import Kernel, Plan, Trial
 from mps_ops.runtime.spec import Spec
 
-_FILE = "copy.metal"
 _THREADS = 256
+_TILE_SIDE = 32
+_LEAST_SIDE_TO_TILE = 16
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,38 @@ class CopyKernel(Kernel):
     @property
     def source(self) -> str:
         element = METAL_TYPES[self.dtype]
-        return assemble(_FILE, KERNEL_NAME=self.name, ELEMENT=element, THREADS=_THREADS)
+        return assemble("copy.metal", KERNEL_NAME=self.name, ELEMENT=element, THREADS=_THREADS)
 
     def trial(self, generator: torch.Generator) -> Trial:
         source = fenced_sample((5, 7, 19), self.dtype, generator).transpose(0, 1)
-        return Trial([source], lambda plan, source: [_dense_copy(plan, source)], [source.double()])
+        return _trial(source)
+
+
+@dataclass(frozen=True)
+class TransposeKernel(Kernel):
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return f"transpose_{METAL_TYPES[self.dtype]}"
+
+    @property
+    def source(self) -> str:
+        element = METAL_TYPES[self.dtype]
+        return assemble(
+            "transpose.metal",
+            KERNEL_NAME=self.name,
+            ELEMENT=element,
+            THREADS=_THREADS,
+            SIDE=_TILE_SIDE,
+        )
+
+    def trial(self, generator: torch.Generator) -> Trial:
+        return _trial(fenced_sample((2, 37, 45), self.dtype, generator).mT)
+
+
+def _trial(source: Tensor) -> Trial:
+    return Trial([source], lambda plan, source: [dense_copy(plan, source)], [source.double()])
 
 
 def as_matrix(plan: Plan, tensor: Spec) -> Spec:
@@ -40,16 +72,61 @@ def as_matrix(plan: Plan, tensor: Spec) -> Spec:
     if tensor.numel == 0:
         return tensor._replace(shape=(0, columns), strides=(0, 0))
     if len(rows) > 1:
-        return as_matrix(plan, _dense_copy(plan, tensor))
+        return as_matrix(plan, dense_copy(plan, tensor))
     row_stride = rows[0].strides[0] if rows else 0
     shape = (tensor.numel // columns, columns)
     return tensor._replace(shape=shape, strides=(row_stride, tensor.strides[-1]))
 
 
-def _dense_copy(plan: Plan, source: Spec) -> Spec:
+def dense_copy(plan: Plan, source: Spec) -> Spec:
     out = plan.allocate(source.shape, source.dtype)
-    axes = strided_axes(source.shape, source.strides)
-    packed = parameters.pack(_FILE, "CopyParams", count=out.numel, source=axes)
-    groups = (-(-out.numel // _THREADS), 1, 1)
-    plan.launch(CopyKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS)
+    if out.numel:
+        _plan(plan, out, source)
     return out
+
+
+def _plan(plan: Plan, out: Spec, source: Spec) -> None:
+    columns, rows, *batch = merge_axes(source.shape, source.strides) + [Axis(1, (0,))] * 2
+    kernel: Kernel
+    if rows.strides == (1,) and min(rows.size, columns.size) >= _LEAST_SIDE_TO_TILE:
+        across, down = (-(-axis.size // _TILE_SIDE) for axis in (columns, rows))
+        kernel = TransposeKernel(out.dtype)
+        groups = across * down * (out.numel // (rows.size * columns.size))
+        packed = parameters.pack(
+            "transpose.metal",
+            "TransposeParams",
+            rows=rows.size,
+            columns=columns.size,
+            column_stride=columns.strides[0],
+            tiles_across=parameters.divisor(across),
+            tiles_down=parameters.divisor(down),
+            batch=strided_axes(
+                [each.size for each in batch[::-1]], [each.strides[0] for each in batch[::-1]]
+            ),
+        )
+    else:
+        kernel, groups = CopyKernel(out.dtype), -(-out.numel // _THREADS)
+        axes = strided_axes(source.shape, source.strides)
+        packed = parameters.pack("copy.metal", "CopyParams", count=out.numel, source=axes)
+    plan.launch(kernel, [source, out], packed, groups=(groups, 1, 1), group_size=_THREADS)
+
+
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor) -> Any:
+        with private_torch.below_autograd():
+            return dense(source)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+dense = Operator(
+    schema="_dense(Tensor source) -> Tensor",
+    label="copy",
+    shapes=lambda source: [source.shape],
+    reference=lambda source: source.clone(memory_format=torch.contiguous_format),
+    planner=_plan,
+    differentiable=_Dense.apply,
+).register()

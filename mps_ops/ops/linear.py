@@ -1,17 +1,22 @@
 """activation(input @ weight.T + bias + residual)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mps_ops.ops.activation_grad import activation_grad
+from mps_ops.ops.activation_grad import grad_before_activation
 from mps_ops.ops.activations import ACTIVATIONS, require_known_activation
 from mps_ops.ops.gemm import plan_gemm
 from mps_ops.ops.gemm.geometry import Gemm
-from mps_ops.ops.operator import Operand, Operator, require_alike, require_metal_type
+from mps_ops.ops.operator import (
+    Operand,
+    Operator,
+    require_alike,
+    require_broadcast,
+    require_metal_type,
+)
 from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
 from mps_ops.registry.choice import PROBLEM_READERS
@@ -36,18 +41,9 @@ def _shape(
             f"{tuple(weight.shape)} cannot be multiplied; expected (..., K) and (N, K) or (K,)"
         )
     shape = (*input.shape[:-1], *weight.shape[:-1])
-    for name, addend in ("bias", bias), ("residual", residual):
-        if addend is not None and not _broadcasts(addend.shape, shape):
-            raise RuntimeError(
-                f"linear: {name} of shape {tuple(addend.shape)} does not broadcast to the "
-                f"output's shape {shape}"
-            )
+    require_broadcast("linear", "bias", bias, shape)
+    require_broadcast("linear", "residual", residual, shape)
     return shape
-
-
-def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size == 1 or size == goal for size, goal in pairs)
 
 
 def _reference(
@@ -136,10 +132,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_preactivation: Tensor | None) -> Any:
         input, weight, point = ctx.saved_tensors
-        if grad is not None and point is not None:
-            grad = activation_grad(grad, point, ctx.activation, 1)
-        if grad_preactivation is not None:
-            grad = grad_preactivation if grad is None else grad + grad_preactivation
+        grad = grad_before_activation(grad, grad_preactivation, point, ctx.activation)
         if grad is None:
             return (None,) * 6
 

@@ -9,7 +9,7 @@ import torch
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.runtime import dispatch, private_torch, tracing
 from mps_ops.runtime.plan import Plan, Unsupported, require_small_indices
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.spec import Spec, dense_strides
 
 Operand = torch.Tensor | Spec
 
@@ -29,6 +29,7 @@ class Operator:
     planner: Callable[..., None]  # (plan, *results, *arguments)
     differentiable: Callable[..., Any]  # the call, recorded for autograd
     autocasts: bool = False
+    channels_last: Callable[..., bool] = lambda *args: False  # whether the results are
 
     def register(self) -> private_torch.OpOverload:
         OPERATORS[self.schema.partition("(")[0]] = self
@@ -63,7 +64,9 @@ class Operator:
         require_metal_type(args[0].dtype)
         if shortcoming := plan.device.shortcoming():
             raise Unsupported(shortcoming)
-        results = [plan.allocate(shape, args[0].dtype) for shape in shapes]
+        results = [
+            plan.allocate(shape, args[0].dtype, self._strides(shape, args)) for shape in shapes
+        ]
         if results[0].numel:
             require_small_indices(*results, *(each for each in args if isinstance(each, Spec)))
             self.planner(plan, *results, *args)
@@ -75,17 +78,28 @@ class Operator:
             tracing.report_fallback(self.label, reason)
         return self._dense_reference(*args)
 
+    def _strides(self, shape: Sequence[int], args: Sequence[Any]) -> tuple[int, ...]:
+        """For the real kernel, the fake one and the fallback alike."""
+        return dense_strides(shape, self.channels_last(*args))
+
     def _dense_reference(self, *args: Any) -> Any:
+        def laid_out(result: torch.Tensor) -> torch.Tensor:
+            strides = self._strides(result.shape, args)
+            if result.layout != torch.strided or result.stride() == strides:
+                return result
+            return result.new_empty_strided(result.shape, strides).copy_(result)
+
         results = self.reference(*args)
-        if isinstance(results, tuple):
-            return tuple(result.contiguous() for result in results)
-        return results.contiguous()
+        return tuple(map(laid_out, results)) if isinstance(results, tuple) else laid_out(results)
 
     def _stock_kernel(self, reason: str) -> Callable[..., Any]:
         return lambda *args: self.fall_back(reason, *args)
 
     def _fake(self, *args: Any) -> Any:
-        results = tuple(args[0].new_empty(shape) for shape in self.shapes(*args))
+        results = tuple(
+            args[0].new_empty_strided(shape, self._strides(shape, args))
+            for shape in self.shapes(*args)
+        )
         return results if len(results) > 1 else results[0]
 
     def _autograd_kernel(self, op: private_torch.OpOverload) -> Callable[..., Any]:
@@ -138,10 +152,21 @@ def require_alike(label: str, **operands: Operand | None) -> None:
             )
         if other.dtype != first.dtype:
             raise RuntimeError(
-                f"{label}: expected all tensors to have the same dtype, but {first_name} is "
+                f"{label}: all tensors should be the same dtype, but {first_name} is "
                 f"{first.dtype} and {name} is {other.dtype}"
             )
     if first.device.type == "mps" and not (first.dtype.is_floating_point or first.dtype.is_complex):
         raise RuntimeError(
             f"{label}: expected float32, float16 or bfloat16 tensors, but got {first.dtype}"
+        )
+
+
+def require_broadcast(label: str, name: str, addend: Operand | None, shape: Sequence[int]) -> None:
+    if addend is None:
+        return
+    pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
+    if len(addend.shape) > len(shape) or any(size != 1 and size != goal for size, goal in pairs):
+        raise RuntimeError(
+            f"{label}: {name} of shape {tuple(addend.shape)} does not broadcast to the "
+            f"output's shape {tuple(shape)}"
         )

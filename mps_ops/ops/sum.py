@@ -68,6 +68,11 @@ def _plan(plan: Plan, out: Spec, source: Spec, axes: Sequence[int]) -> None:
     _launch(plan, out, source, axes, slices=1)
 
 
+def sum_slices(plan: Plan, out: Spec, slices: Spec) -> None:
+    """`slices` is (slices, out.numel). Each lies in memory as `out` does."""
+    _launch(plan, out, slices, [0], slices=1)
+
+
 def _launch(plan: Plan, out: Spec, source: Spec, axes: Sequence[int], slices: int) -> None:
     (kept_shape,) = _shapes(source, axes)
     summed_shape = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mps_ops.registry import measurements, overrides, rules
+from mps_ops.registry import measurements, overrides, ranking
 from mps_ops.registry.configs import Config, find_by_name
 from mps_ops.registry.problems import GemmProblem
 from mps_ops.runtime import settings
@@ -67,19 +67,21 @@ def reason_for_stock(problem: GemmProblem, device: Device, *, cautious: bool) ->
         return None  # our kernels can do it, and nothing else may
     if measured := measurements.find(problem, device):
         return "it measured faster here" if measured.winner == measurements.STOCK else None
-    if cautious and rules.is_left_to_stock_until_measured(problem, device):
-        return f"{problem} is large, and has not been measured here: see mps_ops.tune()"
+    if cautious and ranking.is_left_to_stock_until_measured(problem, device):
+        return (
+            f"{problem} may suit stock better, and has not been measured here: see mps_ops.tune()"
+        )
     return None
 
 
-def _rank(problem: GemmProblem, device: Device) -> rules.Ranking:
-    ranking = rules.rank(problem, device)
+def _rank(problem: GemmProblem, device: Device) -> ranking.Ranking:
+    by_rule = ranking.rank(problem, device)
     if measured := measurements.find(problem, device):
-        best = find_by_name(measured.best_config, ranking.configs)
+        best = find_by_name(measured.best_config, by_rule.configs)
         if best is not None:
             reason = f"measured here, on {measured.problem}"
-            return ranking._replace(configs=_with_first(best, ranking.configs), reason=reason)
-    return ranking
+            return by_rule._replace(configs=_with_first(best, by_rule.configs), reason=reason)
+    return by_rule
 
 
 def _with_first(config: Config, configs: list[Config]) -> list[Config]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
-from mps_ops.registry.problems import GemmProblem
+from mps_ops.registry.problems import VECTOR_BYTES, GemmProblem
 from mps_ops.runtime.device import OLDEST_FAMILY, Device
 
 SIMDGROUP_WIDTH = 32
@@ -16,6 +16,7 @@ _STAGE_PADDING = 8  # elements at most; see kernels/gemm/simdgroup_tiling.h
 _MPP_REACH = 2**31  # bytes; llama.cpp#28748
 _MPP_PITCH_LIMIT = 2**16  # elements; llama.cpp#27064 reports wrong results from here
 _MOST_PASSES = 4  # over b, for a kernel that stages nothing
+_MOST_GATHERS = 32  # by one thread in one step; each holds a place in registers
 
 SomeConfig = TypeVar("SomeConfig", bound="Config")
 
@@ -29,6 +30,7 @@ class Config(ABC):
     splits: int = field(default=1, kw_only=True)  # slices of k at most, each with its own tiles
 
     can_swizzle: ClassVar[bool] = True
+    can_split: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.splits < 1 or self.swizzle < 1 or self.swizzle & (self.swizzle - 1):
@@ -78,6 +80,16 @@ class Config(ABC):
         """Why this config is not for these operands."""
         return None
 
+    def _gather_mismatch(self, problem: GemmProblem, depth: int) -> str | None:
+        """See kernels/conv/gather_loader.h."""
+        for outer, layout in (self.tile_m, problem.a), (self.tile_n, problem.b):
+            width = VECTOR_BYTES // problem.dtype.itemsize if layout.vectorized else 1
+            if self.threads % ((depth if layout.k_contiguous else outer) // width):
+                return "cannot gather whole lines with its threads"
+            if outer * depth > _MOST_GATHERS * width * self.threads:
+                return "has too few threads to gather single elements"
+        return None
+
 
 @dataclass(frozen=True)
 class SimdgroupConfig(Config):
@@ -101,6 +113,9 @@ class SimdgroupConfig(Config):
             staged += lines * (length + _STAGE_PADDING)
         return staged * problem.dtype.itemsize
 
+    def mismatch(self, problem: GemmProblem) -> str | None:
+        return self._gather_mismatch(problem, self.tile_k) if problem.gathers else None
+
 
 @dataclass(frozen=True)
 class _CooperativeConfig(Config):
@@ -121,6 +136,11 @@ class _CooperativeConfig(Config):
 @dataclass(frozen=True)
 class MppConfig(_CooperativeConfig):
     label = "mpp"
+    staged_depth: ClassVar[int] = 32  # of a convolution's tiles. macOS 26.1 needed a multiple of 32
+
+    def threadgroup_bytes(self, problem: GemmProblem) -> int:
+        staged = (self.tile_m + self.tile_n) * self.staged_depth * problem.dtype.itemsize
+        return staged if problem.gathers else 0
 
     @staticmethod
     def obstacle(device: Device) -> str | None:
@@ -129,6 +149,8 @@ class MppConfig(_CooperativeConfig):
         return Config.obstacle(device)
 
     def mismatch(self, problem: GemmProblem) -> str | None:
+        if problem.gathers:
+            return self._gather_mismatch(problem, self.staged_depth)
         if problem.k == 0:
             return "needs K of 1 or more"
         for layout, pitch in zip((problem.a, problem.b), problem.pitches, strict=True):
@@ -152,6 +174,8 @@ class ThinConfig(_CooperativeConfig):
         return 4 * math.prod((self.simdgroups, self.tile_m, self.tile_n))
 
     def mismatch(self, problem: GemmProblem) -> str | None:
+        if problem.gathers:
+            return "is for plain matrices"
         most = _MOST_PASSES * self.tile_m
         return f"is for M up to {most}" if problem.m > most else None
 
@@ -170,7 +194,7 @@ class GemvConfig(ThinConfig):
 
 def find_by_name(name: str, configs: Iterable[Config]) -> Config | None:
     """The config that prints as `name`, if its tile is among these, under any schedule."""
-    found = re.fullmatch(r"(.*?)(?: swizzle(2|4|8|16))?(?: split([1-9]\d?))?", name, re.DOTALL)
+    found = re.fullmatch(r"(.*?)(?: swizzle(2|4|8|16))?(?: split([1-9]\d{0,2}))?", name, re.DOTALL)
     assert found is not None
     for config in configs:
         if str(config.unscheduled()) == found[1]:

@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 @contextmanager
 def override(config: Config) -> Iterator[None]:
-    """Forces one of `candidates()` on every GEMM in this process, backward passes included."""
+    """Forces one of `candidates()` on every product in this process, backward passes included."""
     if not isinstance(config, Config):
         raise TypeError(f"override takes a config from registry.candidates(), not {config!r}")
     variant = variant_of(config)

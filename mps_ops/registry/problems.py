@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+VECTOR_BYTES = 16
+
 
 class OperandLayout(NamedTuple):
     k_contiguous: bool  # whether neighbours in k lie closer than neighbours in m or n
@@ -42,6 +44,11 @@ class GemmProblem:
     epilogue: Epilogue = Epilogue()  # noqa: RUF009  (a tuple)
     # From one line of a, and of b, to the next. None where lines have gaps or overlap.
     pitches: tuple[int | None, int | None] = (None, None)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a is the windows of an image, and so no matrix in memory."""
+        return False
 
     @property
     def flops(self) -> int:

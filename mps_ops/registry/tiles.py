@@ -1,6 +1,7 @@
 """The only list of tiles. Those with a name are chosen by rule; the others only by measurement."""
 
 from mps_ops.registry.configs import Config, GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
+from mps_ops.registry.conv_configs import DepthwiseConfig, WinogradConfig
 
 SHORT_16 = SimdgroupConfig(16, 64, 16, 1, 2)
 SHORT_32 = SimdgroupConfig(32, 64, 16, 1, 2)
@@ -36,6 +37,7 @@ SIMDGROUP_TILES = (
 MPP_SMALL = MppConfig(32, 32, 4)
 MPP_SHORT = MppConfig(32, 64, 2)
 MPP_SQUARE = MppConfig(64, 64, 2)
+MPP_STAGED = MppConfig(64, 64, 4)
 
 # From a PyTorch maintainer's public script for tuning MPP.
 MPP_TILES = (
@@ -46,7 +48,7 @@ MPP_TILES = (
     MppConfig(64, 32, 2),
     MppConfig(32, 64, 4),
     MppConfig(64, 32, 4),
-    MppConfig(64, 64, 4),
+    MPP_STAGED,
     MppConfig(128, 32, 4),
     MppConfig(128, 64, 4),
     MppConfig(128, 128, 4),
@@ -81,3 +83,50 @@ THIN_TILES = (
 )
 
 TILES: tuple[Config, ...] = (*GEMV_TILES, *THIN_TILES, *SIMDGROUP_TILES, *MPP_TILES)
+
+COLUMNS_8 = SimdgroupConfig(64, 8, 32, 4, 1)
+COLUMNS_16 = SimdgroupConfig(64, 16, 32, 4, 1)
+
+IMPLICIT_TILES = (
+    SQUARE,
+    SMALL,
+    TINY,
+    NARROW,
+    COLUMNS_8,
+    COLUMNS_16,
+    # The rest have done well on the reference convolutions on an NVIDIA GPU.
+    SimdgroupConfig(128, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 128, 64, 1, 4, prefetch=True),
+    SimdgroupConfig(128, 64, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(128, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(128, 8, 64, 4, 1, prefetch=True),
+)
+
+IMPLICIT_MPP_TILES = (MPP_STAGED, MPP_SMALL, MppConfig(64, 32, 4), MppConfig(128, 64, 4))
+
+DEPTHWISE_BY_RULE = (DepthwiseConfig(2, 4), DepthwiseConfig(1, 4), DepthwiseConfig(1, 2))
+DEPTHWISE_TILES = (
+    *DEPTHWISE_BY_RULE,
+    DepthwiseConfig(1, 7),
+    DepthwiseConfig(2, 7),
+    DepthwiseConfig(4, 4),
+    DepthwiseConfig(4, 2),
+)
+
+WINOGRAD = WinogradConfig.on(SQUARE)
+WINOGRAD_TILES = (
+    WINOGRAD,
+    WinogradConfig(128, 64, 64, 2, 2, prefetch=True),
+    WinogradConfig(64, 64, 32, 2, 2, prefetch=True),
+)
+
+CONV_TILES: tuple[Config, ...] = (
+    *DEPTHWISE_TILES,
+    *IMPLICIT_TILES,
+    *IMPLICIT_MPP_TILES,
+    *WINOGRAD_TILES,
+)

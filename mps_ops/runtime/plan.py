@@ -62,8 +62,11 @@ class Plan:
     allocations: list[Spec] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Spec:
-        spec = Spec(self.next_slot, torch.device("mps"), dtype, tuple(shape), dense_strides(shape))
+    def allocate(
+        self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+    ) -> Spec:
+        strides = dense_strides(shape) if strides is None else tuple(strides)
+        spec = Spec(self.next_slot, torch.device("mps"), dtype, tuple(shape), strides)
         self.allocations.append(spec)
         self.next_slot += 1
         return spec

@@ -66,3 +66,15 @@ def hidden_from_dynamo(function: Function) -> Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def padding_for_pad(layer: torch.nn.Conv1d | torch.nn.Conv2d) -> list[int]:
+    """The layer's padding, in the order of F.pad."""
+    return layer._reversed_padding_repeated_twice
+
+
+def output_padding_for(
+    layer: torch.nn.ConvTranspose2d, input: torch.Tensor, output_size: list[int] | None
+) -> list[int]:
+    window: Any = layer.stride, layer.padding, layer.kernel_size, 2, layer.dilation
+    return layer._output_padding(input, output_size, *window)

@@ -46,6 +46,10 @@ class Spec(NamedTuple):
             shape=(*outer, columns, rows), strides=(*outer_strides, column_stride, row_stride)
         )
 
+    def permuted(self, *order: int) -> "Spec":
+        shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
     def unsqueezed(self, axis: int) -> "Spec":
         axis %= len(self.shape) + 1
         return self._replace(
@@ -58,10 +62,14 @@ class Spec(NamedTuple):
         return self._replace(shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + (*own,))
 
 
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = []
+def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
+    """The channels are the third axis from the end."""
+    innermost_first = list(reversed(range(len(shape))))
+    if channels_last:
+        innermost_first.insert(0, innermost_first.pop(2))
+    strides = [0] * len(shape)
     step = 1
-    for size in reversed(shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))
+    for axis in innermost_first:
+        strides[axis] = step
+        step = step * max(shape[axis], 1)
+    return tuple(strides)

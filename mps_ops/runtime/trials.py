@@ -60,11 +60,16 @@ def run_on_blanks(
     handle_of: Callable[[Kernel], int],
 ) -> list[torch.Tensor]:
     """A kernel that faults raises nothing and writes nothing, so outputs start as NaN."""
-    blanks = [torch.full(spec.shape, math.nan, dtype=spec.dtype) for spec in plan.allocations]
+    blanks = [blank(spec) for spec in plan.allocations]
     slots = [moved_whole(tensor, "mps") for tensor in (*inputs, *blanks)]
     replay(NativePlan(launches=native_launches(plan, handle_of)), slots)
     # Not torch.mps.synchronize(), which goes around torch's queue.
     return [slots[output.slot].cpu() for output in outputs]
+
+
+def blank(spec: Spec, device: str = "cpu") -> torch.Tensor:
+    empty = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
+    return empty.fill_(math.nan)
 
 
 def compare(result: torch.Tensor, expected: torch.Tensor) -> str | None:

@@ -19,6 +19,7 @@ from mps_ops.registry.configs import Config
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Launch, Plan
 from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.trials import blank
 from mps_ops.sim import toolchain
 from mps_ops.sim.language.program import Program
 from mps_ops.sim.language.tokens import MetalError
@@ -171,8 +172,7 @@ class CudaPlan:
         results = planner(
             self.plan, *(next(specs) if isinstance(each, torch.Tensor) else each for each in args)
         )
-        for spec in self.plan.allocations:
-            slots.append(torch.full(spec.shape, torch.nan, dtype=spec.dtype, device="cuda"))
+        slots += [blank(spec, "cuda") for spec in self.plan.allocations]
         self.results = [slots[result.slot] for result in results]
         self._launches = [_bind(launch, slots) for launch in self.plan.launches]
 

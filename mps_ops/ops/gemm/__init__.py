@@ -28,7 +28,7 @@ def try_config(plan: Plan, gemm: Gemm, config: Config) -> bool:
     problem = gemm.problem
     if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(problem.dtype)):
         return False
-    if depth := split.slice_depth(gemm, config):
+    if gemm.matrices.spare_batch_axes and (depth := split.depth_of_slices(problem, config)):
         kernels: Sequence[Kernel] = split.split_kernels(problem, config)
         if usable := all(map(plan.can_use, kernels)):
             split.launch_split(plan, gemm, config, depth)

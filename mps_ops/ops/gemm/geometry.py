@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from mps_ops.codegen import parameters
 from mps_ops.ops.axes import Axis, merge_axes, require_few_axes
-from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
+from mps_ops.registry.problems import VECTOR_BYTES, Epilogue, GemmProblem, OperandLayout
 from mps_ops.runtime.spec import Spec
 
 _PARAMS_FILE = "gemm/params.h"
 _NEVER = 2**32 - 1
-VECTOR_BYTES = 16
 
 
 class MatrixStrides(NamedTuple):
@@ -105,8 +104,8 @@ class Gemm:
     @functools.cached_property
     def problem(self) -> GemmProblem:
         m, n, k, _, a, b, _, bias, residual, *_ = self.matrices
-        layout_a, pitch_a = _layout(self.a, m, k, a)
-        layout_b, pitch_b = _layout(self.b, n, k, b.transposed())
+        layout_a, pitch_a = layout_and_pitch(self.a, m, k, a)
+        layout_b, pitch_b = layout_and_pitch(self.b, n, k, b.transposed())
         addends = (self.bias, bias), (self.residual, residual)
         in_pairs = [_lies_in_pairs(spec, strides, n) for spec, strides in addends if spec]
         epilogue = Epilogue(
@@ -157,10 +156,10 @@ def _read_matrices(a: Spec, b: Spec, out: Spec, *addends: Spec | None) -> Matric
     return Matrices(rows.size, n, k, sizes, of_a, of_b._replace(row=b_row), of_out, bias, residual)
 
 
-def _layout(
+def layout_and_pitch(
     operand: Spec, outer: int, k: int, strides: MatrixStrides
 ) -> tuple[OperandLayout, int | None]:
-    """And the pitch, of an (outer, k) matrix."""
+    """Of an (outer, k) matrix."""
     k_contiguous = outer == 1 or strides.column == 1 or (k > 1 and strides.column < strides.row)
     length, lines = (k, outer) if k_contiguous else (outer, k)
     pitch, step, _ = strides if k_contiguous else strides.transposed()

@@ -47,24 +47,15 @@ class GemmKernel(Kernel):
     @property
     def name(self) -> str:
         tile = str(self.tile).replace(" ", "_") + "_aligned" * self.aligned
-        a = ("n" if self.a.k_contiguous else "t") + "v" * self.a.vectorized
-        b = ("t" if self.b.k_contiguous else "n") + "v" * self.b.vectorized
-        return f"gemm_{METAL_TYPES[self.dtype]}_{tile}_{a}{b}{name_suffix(self.epilogue)}"
+        layouts, _ = tile_macros(self.tile, self.a, self.b)
+        return f"gemm_{METAL_TYPES[self.dtype]}_{tile}_{layouts}{name_suffix(self.epilogue)}"
 
     @property
     def source(self) -> str:
-        macros = {name.upper(): value for name, value in asdict(self.tile).items()}
-        del macros["SWIZZLE"], macros["SPLITS"]
-        macros.update(
-            KERNEL_NAME=self.name,
-            ALIGNED=self.aligned,
-            A_K_CONTIGUOUS=self.a.k_contiguous,
-            A_VECTORIZED=self.a.vectorized,
-            B_K_CONTIGUOUS=self.b.k_contiguous,
-            B_VECTORIZED=self.b.vectorized,
-        )
+        _, macros = tile_macros(self.tile, self.a, self.b)
+        macros.update(epilogue_macros(self.epilogue, self.dtype))
         file = _FILES[type(self.tile)]
-        return assemble(file, **macros, **epilogue_macros(self.epilogue, self.dtype))
+        return assemble(file, KERNEL_NAME=self.name, ALIGNED=self.aligned, **macros)
 
     def launch(self, plan: Plan, gemm: Gemm, config: Config, flops: int = 0) -> None:
         matrices = gemm.matrices
@@ -91,6 +82,23 @@ class GemmKernel(Kernel):
         k = ragged(_depth(tile), in_vectors=any(x.vectorized and x.k_contiguous for x in (a, b)))
         problem = GemmProblem(m, n, k, 2, self.dtype, a, b, self.epilogue)
         return gemm_trial(problem, lambda plan, gemm: self.launch(plan, gemm, tile), generator)
+
+
+def tile_macros(
+    tile: Config, a: OperandLayout, b: OperandLayout
+) -> tuple[str, dict[str, str | int]]:
+    """And the layouts' part of a kernel's name."""
+    macros = {name.upper(): value for name, value in asdict(tile).items()}
+    del macros["SWIZZLE"], macros["SPLITS"]
+    macros.update(
+        A_K_CONTIGUOUS=a.k_contiguous,
+        A_VECTORIZED=a.vectorized,
+        B_K_CONTIGUOUS=b.k_contiguous,
+        B_VECTORIZED=b.vectorized,
+    )
+    of_a = ("n" if a.k_contiguous else "t") + "v" * a.vectorized
+    of_b = ("t" if b.k_contiguous else "n") + "v" * b.vectorized
+    return of_a + of_b, macros
 
 
 def _depth(tile: Config) -> int:

@@ -12,7 +12,7 @@ from mps_ops.ops.gemm.kernels import GemmKernel
 from mps_ops.ops.gemm.trial import gemm_trial
 from mps_ops.registry.configs import Config
 from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
-from mps_ops.registry.rules import most_splits
+from mps_ops.registry.ranking import most_splits
 from mps_ops.runtime.plan import Kernel, Plan, Trial
 from mps_ops.runtime.spec import Spec
 
@@ -60,11 +60,10 @@ class JoinKernel(Kernel):
         )
 
 
-def slice_depth(gemm: Gemm, config: Config) -> int | None:
-    """None if this GEMM stays whole."""
-    problem = gemm.problem
+def depth_of_slices(problem: GemmProblem, config: Config) -> int | None:
+    """None if the product stays whole."""
     splits = min(config.splits, most_splits(problem))
-    if splits < 2 or not gemm.matrices.spare_batch_axes:
+    if splits < 2:
         return None
     depth = -(-problem.k // (splits * _SLICE_MULTIPLE)) * _SLICE_MULTIPLE
     return depth if depth < problem.k else None

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from mps_ops.ops.activations import ACTIVATIONS
-from mps_ops.ops.gemm.geometry import VECTOR_BYTES, Gemm
+from mps_ops.ops.gemm.geometry import Gemm
 from mps_ops.ops.samples import fenced_sample
-from mps_ops.registry.problems import GemmProblem, OperandLayout
+from mps_ops.registry.problems import VECTOR_BYTES, GemmProblem, OperandLayout
 from mps_ops.runtime.plan import Plan, Trial
 from mps_ops.runtime.spec import Spec
 

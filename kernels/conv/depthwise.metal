@@ -1,0 +1,97 @@
+// Depthwise convolution, forward and transposed. A thread keeps a block of BLOCK_DOWN x
+// BLOCK_ACROSS outputs in registers, and reads each source line under it once. A block of several
+// rows needs a dilation of 1 down. The grid counts channels along x, and then blocks.
+// Macros: KERNEL_NAME, BLOCK_DOWN, TAPS_DOWN, STRIDE_DOWN, the line's and the epilogue's.
+#include "conv/depthwise_line.h"
+#include "conv/quad_output.h"
+
+CONSTANT int TAPS = TAPS_DOWN * TAPS_ACROSS;
+CONSTANT int PITCH = QUADS + 1;  // spreads the taps over the memory's banks
+CONSTANT int LINES = (BLOCK_DOWN - 1) * STRIDE_DOWN + TAPS_DOWN;
+
+// A phase may have fewer taps than we are built for. A weight of zero would not do, as 0 * inf.
+METAL_FUNC bool has_tap(constant Phase* phase, uint tap, uint most) {
+  return tap < (TRANSPOSED ? phase->taps.value : most);
+}
+
+// Turns the weight, in which a channel's taps are adjacent, into quads of channels.
+METAL_FUNC void stage_weights(threadgroup float* stage, device const ELEMENT* weight, Window window,
+                              uint first_channel, uint thread_index) {
+  for (uint index = thread_index; index < CHANNELS * TAPS; index += THREADS) {
+    const uint within = index / TAPS;
+    const uint tap = index - within * TAPS;
+    const uint y = tap / TAPS_ACROSS;
+    const uint x = tap - y * TAPS_ACROSS;
+    const uint channel = min(first_channel + within, window.params->columns - 1);
+    if (has_tap(window.across, x, TAPS_ACROSS) && has_tap(window.down, y, TAPS_DOWN)) {
+      const uint offset = WeightTaps::place(window, uint3(0, x, y)).z;
+      stage[4 * PITCH * tap + within] =
+          float(weight[channel * window.params->other.outer + offset]);
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+METAL_FUNC void accumulate(thread float4* sums, thread const Line& line,
+                           threadgroup const float4* weights, Window window) {
+  UNROLL
+  for (int tap = 0; tap < TAPS_ACROSS; ++tap) {
+    if (has_tap(window.across, tap, TAPS_ACROSS)) {
+      const float4 weight = weights[tap * PITCH];
+      UNROLL
+      for (int j = 0; j < BLOCK_ACROSS; ++j) {
+        sums[j] = fma(line.under(j, tap), weight, sums[j]);
+      }
+    }
+  }
+}
+
+KERNEL(THREADS)
+void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* weight, EPILOGUE_BUFFERS,
+                 constant ConvParams& params, uint3 group [[threadgroup_position_in_grid]],
+                 uint thread_index [[thread_index_in_threadgroup]]) {
+  threadgroup float4 weights[TAPS * PITCH];
+
+  const Window window = window_at(params, uint2(group.y, 0));
+  const uint2 share = split(group.x, params.channel_blocks);
+  stage_weights(reinterpret_cast<threadgroup float*>(weights), weight, window, share.x * CHANNELS,
+                thread_index);
+
+  const uint which_quad = thread_index % QUADS;
+  const uint channel = share.x * CHANNELS + 4 * which_quad;
+  const Counter blocks = counter_over(params.blocks_across, params.blocks_down, params.images);
+  const uint block = share.y * (THREADS / QUADS) + thread_index / QUADS;
+  if (block >= blocks.count() || channel >= params.columns) {
+    return;
+  }
+  const uint3 first = blocks.digits(block) * uint3(BLOCK_ACROSS, BLOCK_DOWN, 1);
+  const uint3 corner = Pixels::place(window, first);
+  const SourceReader reader(source, params.source.channel, channel, params.columns);
+
+  float4 sums[BLOCK_DOWN][BLOCK_ACROSS] = {};
+#if TAPS_DOWN * TAPS_ACROSS <= 9  // larger ones would overflow the instruction cache
+  UNROLL
+#endif
+  for (uint index = 0; index < LINES; ++index) {
+    const Line line(reader, params, corner, index);
+    UNROLL
+    for (int i = 0; i < BLOCK_DOWN; ++i) {
+      const uint tap = index - i * STRIDE_DOWN;
+      if (has_tap(window.down, tap, TAPS_DOWN)) {
+        accumulate(sums[i], line, weights + tap * TAPS_ACROSS * PITCH + which_quad, window);
+      }
+    }
+  }
+
+  const ConvEpilogue epilogue(EPILOGUE_OPERANDS, layout_of(window));
+  UNROLL
+  for (int i = 0; i < BLOCK_DOWN; ++i) {
+    UNROLL
+    for (int j = 0; j < BLOCK_ACROSS; ++j) {
+      const uint3 pixel = first + uint3(j, i, 0);
+      if (pixel.x < window.across->outputs.value && pixel.y < window.down->outputs.value) {
+        finish_quad(epilogue, sums[i][j], pixel, channel);
+      }
+    }
+  }
+}

@@ -1,0 +1,71 @@
+// Where the epilogue of a convolution finds its operands. They may have any strides, so an NCHW
+// output costs no further launch.
+#pragma once
+
+#include "conv/window.h"
+#include "epilogue.h"
+
+struct ConvLayout {
+  Window window;
+
+  METAL_FUNC uint2 size() const thread {
+    return uint2(window.params->columns, Rows::counter(window).count());
+  }
+
+  METAL_FUNC uint out_start() const thread {
+    return start(window.params->out) + window.slice * window.params->slice_stride;
+  }
+  METAL_FUNC uint bias_start() const thread {
+    return window.group * window.params->columns * window.params->bias_stride;
+  }
+  METAL_FUNC uint residual_start() const thread {
+    return start(window.params->residual);
+  }
+
+  // A row is an index, or its digits.
+  template <typename Row>
+  METAL_FUNC uint in_out(Row row, uint column) const thread {
+    return offset(window.params->out, digits_of(row), column);
+  }
+  template <typename Row>
+  METAL_FUNC uint in_bias(Row, uint column) const thread {
+    return column * window.params->bias_stride;
+  }
+  template <typename Row>
+  METAL_FUNC uint in_residual(Row row, uint column) const thread {
+    return offset(window.params->residual, digits_of(row), column);
+  }
+
+  METAL_FUNC uint column_stride() const thread {
+    return window.params->out.column;
+  }
+
+  // Outputs are fresh and dense.
+  METAL_FUNC bool pairs_are_aligned() const thread {
+    return column_stride() == 1 && window.params->columns % 2 == 0;
+  }
+
+  METAL_FUNC uint3 digits_of(uint row) const thread {
+    return Rows::counter(window).digits(row);
+  }
+  METAL_FUNC uint3 digits_of(uint3 digits) const thread {
+    return digits;
+  }
+
+  METAL_FUNC uint start(constant OutputStrides& strides) const thread {
+    return window.group * strides.group + window.across->first_output * strides.phase_x +
+           window.down->first_output * strides.phase_y;
+  }
+
+  static METAL_FUNC uint offset(constant OutputStrides& strides, uint3 row, uint column) {
+    return row.x * strides.inner + row.y * strides.middle + row.z * strides.outer +
+           column * strides.column;
+  }
+};
+
+using ConvEpilogue = Epilogue<ConvLayout>;
+
+METAL_FUNC ConvLayout layout_of(Window window) {
+  const ConvLayout layout = {window};
+  return layout;
+}

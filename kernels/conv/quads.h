@@ -1,0 +1,41 @@
+// For kernels in which a thread takes four neighbouring channels.
+#pragma once
+
+#include "common.h"
+
+// Four channels of a pixel, from `first` on; zeros past `count`, and if the pixel is not there.
+// VECTORIZED promises that they are adjacent and aligned, and that `count` is a multiple of 4.
+template <typename T, bool VECTORIZED>
+struct QuadReader {
+  device const T* source;
+  uint stride;
+  uint left;
+
+  METAL_FUNC QuadReader(device const T* operand, uint channel_stride, uint first,
+                        uint count) thread {
+    source = operand + min(first, count) * channel_stride;
+    stride = channel_stride;
+    left = count - min(first, count);
+  }
+
+  METAL_FUNC float4 at(uint offset, bool is_there) const thread {
+    vec<T, 4> stored = vec<T, 4>(T(0.0f));
+    if (VECTORIZED && is_there && left > 0) {
+      stored = *reinterpret_cast<device const vec<T, 4>*>(source + offset);
+    }
+    float4 values = float4(float(stored.x), float(stored.y), float(stored.z), float(stored.w));
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (!VECTORIZED && is_there && uint(i) < left) {
+        values[i] = float(source[offset + i * stride]);
+      }
+    }
+    return values;
+  }
+};
+
+template <typename T>
+METAL_FUNC void write_quad(device T* target, float4 values) {
+  *reinterpret_cast<device vec<T, 4>*>(target) =
+      vec<T, 4>(T(values.x), T(values.y), T(values.z), T(values.w));
+}

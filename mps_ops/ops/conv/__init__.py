@@ -1,0 +1,60 @@
+"""Plans a convolution in any role, with its epilogue."""
+
+import math
+from typing import Any
+
+from mps_ops.ops.conv.call import Call
+from mps_ops.ops.conv.depthwise import try_depthwise
+from mps_ops.ops.conv.geometry import Conv, as_if_copied
+from mps_ops.ops.conv.implicit import try_implicit
+from mps_ops.ops.conv.pointwise import as_gemm
+from mps_ops.ops.conv.sweeps import require_modest_window
+from mps_ops.ops.conv.winograd import try_winograd
+from mps_ops.ops.gemm import try_config
+from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.registry.choice import choose
+from mps_ops.registry.configs import Config
+from mps_ops.registry.conv_configs import DepthwiseConfig, WinogradConfig
+from mps_ops.registry.conv_problems import ConvProblem, Role
+from mps_ops.runtime.plan import Plan, Unsupported
+from mps_ops.runtime.spec import Spec
+
+
+def plan_conv(plan: Plan, call: Call, out: Spec, preactivation: Spec | None = None) -> None:
+    conv = Conv.of(call, out, preactivation)
+    problem, gemm = read_conv(conv)
+    for config in choose(problem, plan.device, plan.variant, cautious=call.cautious):
+        if try_config(plan, gemm, config) if gemm else _try_config(plan, conv, problem, config):
+            return
+    raise Unsupported(f"no kernel is left for {problem}")
+
+
+def _try_config(plan: Plan, conv: Conv, problem: ConvProblem, config: Config) -> bool:
+    if isinstance(config, DepthwiseConfig):
+        return try_depthwise(plan, conv, problem, config)
+    if isinstance(config, WinogradConfig):
+        return try_winograd(plan, conv, problem, config)
+    return try_implicit(plan, conv, problem, config)
+
+
+def read_conv(conv: Conv) -> tuple[ConvProblem, Gemm | None]:
+    """And the plain GEMM that it is, if it is one."""
+    role, shape = conv.role, conv.shape
+    require_modest_window(role, shape)
+    source, other, out = (each.strides[3] <= 1 for each in (conv.source, conv.other, conv.out))
+    facts: dict[str, Any] = {"role": role, "shape": shape, "channels_last": (source, other, out)}
+    if gemm := as_gemm(conv):
+        gemm = gemm.with_one_row_if_possible()
+        return ConvProblem(**vars(gemm.problem), **facts, is_plain=True), gemm
+
+    slides, batch = shape.slides, shape.groups
+    if role is Role.TRANSPOSED:
+        batch *= shape.down.phases * shape.across.phases
+        slides = shape.down.largest_phase(), shape.across.largest_phase()
+    pixels = shape.images * math.prod(each.outputs for each in slides)
+    taps = conv.channels * math.prod(each.taps for each in slides)
+    m, k = (taps, pixels) if role is Role.WEIGHT_GRAD else (pixels, taps)
+    a, b = conv.for_implicit_gemm(as_if_copied).layouts()
+    return ConvProblem(
+        m, conv.columns, k, batch, conv.source.dtype, a, b, conv.epilogue, **facts
+    ), None

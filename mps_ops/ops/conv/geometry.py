@@ -1,0 +1,187 @@
+"""A convolution's tensors as the kernels see them: in four axes, in BHWC order, of any strides."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from mps_ops.codegen import parameters
+from mps_ops.ops.axes import merge_axes
+from mps_ops.ops.conv.call import Call
+from mps_ops.ops.conv.sweeps import Sweeps
+from mps_ops.ops.gemm.geometry import MatrixStrides, layout_and_pitch
+from mps_ops.registry.conv_problems import ConvShape, Role, Slide
+from mps_ops.registry.problems import VECTOR_BYTES, Epilogue, OperandLayout
+from mps_ops.runtime.spec import LARGEST_ALIGNMENT, Spec, dense_strides
+
+FEW_CHANNELS = 4  # so few are gathered one by one in any layout
+
+Copy = Callable[[Spec], Spec]
+
+
+class OperandStrides(NamedTuple):
+    group: int
+    channel: int
+    x: int
+    y: int
+    outer: int
+
+
+@dataclass(frozen=True)
+class Conv:
+    """out = activation(source * other + bias + residual). See kernels/conv/params.h."""
+
+    role: Role
+    shape: ConvShape
+    source: Spec
+    other: Spec
+    out: Spec
+    bias: Spec | None = None
+    residual: Spec | None = None
+    activation: str = "none"
+    preactivation: Spec | None = None
+
+    @classmethod
+    def of(cls, call: Call, out: Spec, preactivation: Spec | None = None) -> "Conv":
+        def in_bhwc(tensor: Spec) -> Spec:
+            tensor = tensor.unsqueezed(-2) if call.spatial_axes == 1 else tensor
+            tensor = tensor.unsqueezed(0) if len(tensor.shape) == 3 else tensor
+            return tensor.expanded(tensor.shape).permuted(0, 2, 3, 1)
+
+        source, other, result = map(in_bhwc, (call.source, call.other, out))
+        residual = call.residual and in_bhwc(call.residual.expanded(out.shape))
+        epilogue = call.bias, residual, call.activation, preactivation
+        return cls(call.role, call.conv_shape(), source, other, result, *epilogue)
+
+    @property
+    def channels(self) -> int:
+        """Of the source, in a group."""
+        return self.source.shape[3] // self.shape.groups
+
+    @property
+    def columns(self) -> int:
+        """Of the product, in a group."""
+        total = self.shape.channels if self.role is Role.TRANSPOSED else self.shape.filters
+        return total // self.shape.groups
+
+    @property
+    def epilogue_buffers(self) -> list[Spec]:
+        operands = (self.out, self.preactivation, self.bias, self.residual)
+        return [operand for operand in operands if operand is not None]
+
+    @functools.cached_property
+    def epilogue(self) -> Epilogue:
+        addends = [each for each in (self.bias, self.residual) if each is not None]
+        in_pairs = all(lies_in_vectors(each, 2) for each in addends)
+        return Epilogue(
+            self.activation,
+            has_bias=self.bias is not None,
+            bias_is_row=self.bias is not None,
+            has_residual=self.residual is not None,
+            keeps_preactivation=self.preactivation is not None,
+            addends_in_pairs=bool(addends) and in_pairs,
+        )
+
+    def with_channels_adjacent(self, copy: Copy) -> "Conv":
+        """In the source; and in the gradient, where that is the other operand."""
+
+        def adjacent(image: Spec) -> Spec:
+            return copy(image) if image.shape[3] > FEW_CHANNELS and image.strides[3] != 1 else image
+
+        other = adjacent(self.other) if self.role is Role.WEIGHT_GRAD else self.other
+        return replace(self, source=adjacent(self.source), other=other)
+
+    def for_implicit_gemm(self, copy: Copy) -> "Conv":
+        conv = self.with_channels_adjacent(copy)
+        if self.role is Role.TRANSPOSED:
+            is_readable = self.columns == 1 or conv.other.strides[3] == 1
+        else:
+            is_readable = conv._depth_stride() is not None
+        return (conv if is_readable else replace(conv, other=copy(conv.other)))._with_taps_folded()
+
+    def _depth_stride(self) -> int | None:
+        """Of the other operand, if its summed axes can be read as one."""
+        summed = slice(0, 3) if self.role is Role.WEIGHT_GRAD else slice(1, 4)
+        axes = merge_axes(self.other.shape[summed], self.other.strides[summed])
+        return None if len(axes) > 1 else sum(axis.strides[0] for axis in axes)
+
+    def _with_taps_folded(self) -> "Conv":
+        """A patch embedding's few channels become many, as the taps across are adjacent too."""
+        across, (images, height, _, channels) = self.shape.across, self.source.shape
+        image, y, x, channel = self.source.strides
+        stays_inside = across.before == 0 and across.after <= 0 and across.dilation == 1
+        is_foldable = self.role is Role.FORWARD and self.shape.groups == 1 and stays_inside
+        if not (is_foldable and channels <= FEW_CHANNELS and (x, channel) == (channels, 1)):
+            return self
+        channels *= across.taps
+        source = self.source._replace(
+            shape=(images, height, across.outputs, channels),
+            strides=(image, y, x * across.stride, 1),
+        )
+        shape = self.shape._replace(channels=channels, across=Slide(across.outputs, 1))
+        return replace(self, shape=shape, source=source)
+
+    def layouts(self) -> tuple[OperandLayout, OperandLayout]:
+        """For the implicit GEMM's loaders."""
+        width = VECTOR_BYTES // self.source.dtype.itemsize
+        vectorized = lies_in_vectors(self.source, width) and self.channels % width == 0
+        has_few_channels = not vectorized and self.channels <= FEW_CHANNELS
+        a = OperandLayout(self.role is not Role.WEIGHT_GRAD or has_few_channels, vectorized)
+        if self.role is Role.TRANSPOSED:
+            vectorized = lies_in_vectors(self.other, width)
+            return a, OperandLayout(not vectorized and self.columns <= FEW_CHANNELS, vectorized)
+        group, depth, _, _, outer = self.other_strides()
+        strides = MatrixStrides(outer, depth, (group,) * (self.shape.groups > 1))
+        k = self.other.numel // self.shape.filters
+        return a, layout_and_pitch(self.other, self.columns, k, strides)[0]
+
+    def other_strides(self) -> OperandStrides:
+        outer, y, x, inner = self.other.strides
+        if self.role is Role.TRANSPOSED:
+            return OperandStrides(self.channels * outer, outer, x, y, inner)
+        depth = self._depth_stride()
+        if self.role is Role.FORWARD:
+            return OperandStrides(
+                self.columns * outer, inner if depth is None else depth, x, y, outer
+            )
+        return OperandStrides(self.columns * inner, depth or 0, 0, 0, inner)
+
+    def fields(self, sweeps: Sweeps) -> dict[str, Any]:
+        """The struct ConvParams, less the division of work."""
+        return {
+            "images": self.shape.images,
+            "channels": parameters.divisor(self.channels),
+            "columns": self.columns,
+            "across": sweeps.across.fields(),
+            "down": sweeps.down.fields(),
+            "source": image_strides(self.source, self.channels),
+            "other": self.other_strides(),
+            "out": self._output_strides(self.out),
+            "residual": self._output_strides(self.residual) if self.residual else (),
+            "bias_stride": self.bias.strides[0] if self.bias else 0,
+        }
+
+    def _output_strides(self, tensor: Spec) -> tuple[int, ...]:
+        outer, y, x, inner = tensor.strides
+        if self.role is Role.WEIGHT_GRAD:
+            return self.columns * outer, outer, inner, x, y, 0, 0
+        down, across = (
+            each.stride if self.role is Role.TRANSPOSED else 1 for each in self.shape.slides
+        )
+        return self.columns * inner, inner, x * across, y * down, outer, x, y
+
+
+def image_strides(image: Spec, channels_in_group: int) -> OperandStrides:
+    outer, y, x, channel = image.strides
+    return OperandStrides(channels_in_group * channel, channel, x, y, outer)
+
+
+def lies_in_vectors(tensor: Spec, width: int) -> bool:
+    """Whether its last axis can be read in whole, aligned vectors."""
+    *outer, inner = tensor.strides
+    return inner == 1 and math.gcd(tensor.alignment, tensor.shape[-1], *outer) % width == 0
+
+
+def as_if_copied(tensor: Spec) -> Spec:
+    return tensor._replace(strides=dense_strides(tensor.shape), alignment=LARGEST_ALIGNMENT)

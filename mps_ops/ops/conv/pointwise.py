@@ -1,0 +1,52 @@
+"""A 1 x 1 convolution as a plain GEMM, in either layout and with no copy."""
+
+import math
+
+from mps_ops.ops.axes import merge_axes
+from mps_ops.ops.conv.geometry import Conv
+from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.registry.conv_problems import Role
+from mps_ops.runtime.spec import Spec
+
+
+def as_gemm(conv: Conv) -> Gemm | None:
+    """None if it is not one, as its operands lie."""
+    if not conv.shape.is_pointwise:
+        return None
+    if conv.role is Role.WEIGHT_GRAD:
+        source, grad, out = _merged(conv.source, 0, 3), _merged(conv.other, 0, 3), _matrix(conv.out)
+        return source and grad and Gemm.of(grad.transposed(), source, out)
+
+    weight = _matrix(conv.other)
+    weight = weight.transposed() if conv.role is Role.FORWARD else weight
+    if conv.out.strides[3] == 1:
+        epilogue = conv.bias, conv.residual, conv.activation, conv.preactivation
+        return Gemm.of(conv.source, weight, conv.out, *epilogue)
+
+    # The output's pixels are adjacent, so they are the columns.
+    source, planes, residual = (
+        each and _merged(each.permuted(0, 3, 1, 2), 2, 4)
+        for each in (conv.source, conv.out, conv.residual)
+    )
+    if source is None or planes is None or (conv.residual and residual is None):
+        return None
+    bias = conv.bias and conv.bias.unsqueezed(-1)
+    return Gemm.of(
+        weight.transposed(), source, planes, bias, residual, conv.activation, conv.preactivation
+    )
+
+
+def _matrix(weight: Spec) -> Spec:
+    return weight.permuted(0, 3)
+
+
+def _merged(tensor: Spec, start: int, end: int) -> Spec | None:
+    """With these axes as one, if their strides allow it."""
+    shape, strides = tensor.shape, tensor.strides
+    axes = merge_axes(shape[start:end], strides[start:end])
+    if len(axes) > 1:
+        return None
+    return tensor._replace(
+        shape=(*shape[:start], math.prod(shape[start:end]), *shape[end:]),
+        strides=(*strides[:start], axes[0].strides[0] if axes else 0, *strides[end:]),
+    )

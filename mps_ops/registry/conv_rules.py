@@ -1,0 +1,58 @@
+"""The tiles that we expect to be best for a convolution. None is measured on an Apple GPU."""
+
+from collections.abc import Iterator
+
+from mps_ops.registry import rules, tiles
+from mps_ops.registry.conv_configs import DepthwiseConfig
+from mps_ops.registry.conv_problems import ConvProblem, Role
+from mps_ops.registry.rules import Rule
+from mps_ops.runtime.device import Device
+
+# MLX takes Winograd from 4096 pixels and 128 channels. Ours has smaller blocks, which cost less
+# accuracy but save less, so it needs more channels to pay for its transforms.
+_LEAST_PIXELS_FOR_WINOGRAD = 4096
+_LEAST_CHANNELS_FOR_WINOGRAD = 512
+
+
+def favourites(problem: ConvProblem, device: Device) -> Iterator[Rule]:
+    shape = problem.shape
+    if shape.is_depthwise:
+        reason = "depthwise: the largest block that fits, as rows and columns share their inputs"
+        yield from ((tile, reason) for tile in _depthwise_tiles(problem, device))
+    if problem.n <= 16:
+        tile = tiles.COLUMNS_8 if problem.n <= 8 else tiles.COLUMNS_16
+        yield tile, "few filters, for which MLX has such a tile too"
+    if device.family >= rules.FAMILY_WITH_MATRIX_UNITS:
+        rule = tiles.MPP_STAGED, "64 channels of 64 pixels, as in PyTorch's MPP convolution"
+        yield rules.shrunk(rule, [tiles.MPP_SMALL], problem, device)
+    elif (
+        problem.m >= _LEAST_PIXELS_FOR_WINOGRAD
+        and min(shape.channels, shape.filters) >= _LEAST_CHANNELS_FOR_WINOGRAD
+    ):
+        yield tiles.WINOGRAD, "a large 3 x 3 layer, as in MLX"
+    if problem.n > 32 and (problem.m >= 8192 or problem.role is Role.WEIGHT_GRAD):
+        yield tiles.SQUARE, "MLX's tile from 8192 pixels"
+    yield rules.shrunk(
+        (tiles.SMALL, "MLX's tile for smaller images"), [tiles.TINY], problem, device
+    )
+
+
+def _depthwise_tiles(problem: ConvProblem, device: Device) -> list[DepthwiseConfig]:
+    """Those that leave a threadgroup for each core, and the smallest."""
+    work = problem.batch * (problem.k if problem.role is Role.WEIGHT_GRAD else problem.m)
+    return [
+        tile
+        for tile in tiles.DEPTHWISE_BY_RULE
+        if 4 * tile.threads * tile.tile_m * tile.tile_n * device.cores <= work
+        or tile == tiles.DEPTHWISE_BY_RULE[-1]
+    ]
+
+
+def stock_may_be_faster(problem: ConvProblem) -> bool:
+    """metalBLAS found stock level on large 3 x 3 layers. Tiny groups fill little of any tile."""
+    if problem.shape.is_depthwise:
+        return tiles.DEPTHWISE_BY_RULE[-1].mismatch(problem) is not None
+    if problem.shape.groups > 1 and problem.n < 8:
+        return True
+    is_large = problem.flops >= rules.LEAST_FLOPS_FOR_STOCK
+    return is_large and problem.n >= 64 and min(problem.m, problem.k) >= rules.LEAST_SIDE_FOR_STOCK

@@ -1,0 +1,102 @@
+"""Ranks the configs for a problem, as a pure function of the problem and the device."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from mps_ops.registry import conv_rules, rules, tiles
+from mps_ops.registry.configs import SIMDGROUP_WIDTH, Config, MppConfig, ThinConfig
+from mps_ops.registry.conv_problems import ConvProblem, Role
+from mps_ops.registry.problems import GemmProblem
+from mps_ops.registry.rules import Rule
+from mps_ops.runtime.device import Device
+
+SCRATCH_LIMIT = 64_000_000  # bytes, for the partial sums of split-K
+SIMDGROUPS_TO_FILL_A_CORE = 24  # metal-benchmarks, on M1 and M2
+
+_MOST_SPLITS = 32  # as in MLX
+_MOST_SPLITS_OF_PIXELS = 256  # a convolution's weight gradient sums over far more than MLX's GEMMs
+_SHALLOWEST_SLICE = 256
+_SHALLOWEST_SPLIT_BY_RULE = 2048  # our guess at where a second launch starts to pay
+
+
+class Ranking(NamedTuple):
+    configs: list[Config]  # the legal ones, best first
+    reason: str  # for the first
+    rejections: dict[Config, str]
+
+
+def rank(problem: GemmProblem, device: Device) -> Ranking:
+    offered = tiles.CONV_TILES if problem.gathers else tiles.TILES
+    rejections = {
+        tile: why
+        for tile in offered
+        if (why := tile.rejection(problem, device) or tile.mismatch(problem))
+    }
+    favourites = [
+        _scheduled(tile, reason, problem, device)
+        for tile, reason in _favourites(problem, device)
+        if tile not in rejections
+    ]
+    others = [
+        config
+        for tile in offered
+        if tile not in rejections
+        for config in _schedules(tile, problem, device)
+    ]
+    # Every tile comes once before any comes twice, so that the next candidate is another kernel.
+    kinds = {type(config) for config, _ in favourites}
+    others.sort(key=lambda config: (config != config.unscheduled(), type(config) not in kinds))
+    configs = list(dict.fromkeys([*(config for config, _ in favourites), *others]))
+    return Ranking(configs, favourites[0][1] if favourites else "the first that fits", rejections)
+
+
+def is_left_to_stock_until_measured(problem: GemmProblem, device: Device) -> bool:
+    """For layers."""
+    stock_may_be_wrong = device.family < 9 and problem.k >= 32767  # PyTorch#195163
+    if device.simulated or stock_may_be_wrong:
+        return False
+    if isinstance(problem, ConvProblem) and problem.gathers:
+        return conv_rules.stock_may_be_faster(problem)
+    return rules.stock_may_be_faster(problem)
+
+
+def _favourites(problem: GemmProblem, device: Device) -> Iterator[Rule]:
+    if isinstance(problem, ConvProblem) and problem.gathers:
+        return conv_rules.favourites(problem, device)
+    return rules.favourites(problem, device)
+
+
+def _scheduled(tile: Config, reason: str, problem: GemmProblem, device: Device) -> Rule:
+    """Tiles go in plain order: MLX's do on simdgroups, and metalBLAS lost by swizzling MPP's."""
+    if isinstance(problem, ConvProblem) and problem.role is not Role.WEIGHT_GRAD:
+        return tile, reason  # one launch, as in MLX
+    least_depth = (3 if isinstance(tile, MppConfig) else 1) * max(problem.m, problem.n)
+    splits = _splits_to_fill(tile, problem, device)
+    if splits > 1 and problem.k >= max(least_depth, _SHALLOWEST_SPLIT_BY_RULE):
+        return replace(tile, splits=splits), f"{reason}; deep and narrow, so split as in MLX"
+    return tile, reason
+
+
+def _schedules(tile: Config, problem: GemmProblem, device: Device) -> Iterator[Config]:
+    yield tile
+    splits = _splits_to_fill(tile, problem, device)
+    yield from (replace(tile, splits=count) for count in (splits, splits // 2) if count > 1)
+    if splits == 1 and tile.can_swizzle and not problem.gathers and problem.m >= 4 * tile.tile_m:
+        yield replace(tile, swizzle=4)
+
+
+def _splits_to_fill(tile: Config, problem: GemmProblem, device: Device) -> int:
+    """A power of two."""
+    if not tile.can_split:
+        return 1
+    most = _MOST_SPLITS_OF_PIXELS if isinstance(problem, ConvProblem) else _MOST_SPLITS
+    simdgroups = tile.threads // SIMDGROUP_WIDTH
+    room = SIMDGROUPS_TO_FILL_A_CORE * device.cores // max(simdgroups * tile.tile_count(problem), 1)
+    sharing_k = simdgroups if isinstance(tile, ThinConfig) else 1
+    by_depth = problem.k // (_SHALLOWEST_SLICE * sharing_k)
+    return 1 << max(min(room, by_depth, most, most_splits(problem)), 1).bit_length() - 1
+
+
+def most_splits(problem: GemmProblem) -> int:
+    return SCRATCH_LIMIT // max(4 * problem.batch * problem.m * problem.n, 1)
