@@ -32,7 +32,7 @@ def test_doctor(capsys):
     assert {"torch", "mps_ops", "python", "system"} == set(report["versions"])
     for family in report["families"]:
         assert family["name"] in printed.out
-        assert len(family["checks"]) == (0 if family["unavailable"] else 3)
+        assert not family["checks"] if family["unavailable"] else len(family["checks"]) >= 3
 
 
 @needs_simulator

@@ -45,9 +45,9 @@ def operands(m: int, k: int, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor
     return x.to(dtype), w.to(dtype)
 
 
-def require_right(contenders: dict[str, Contender], expected: Tensor) -> None:
+def require_right(contenders: dict[str, Contender], expected: Tensor, allowance: int = 1) -> None:
     for name, contender in contenders.items():
-        if fault := compare(contender(), expected):
+        if fault := compare(contender(), expected, allowance):
             raise AssertionError(f"{name}, for an output of {tuple(expected.shape)}: {fault}")
 
 

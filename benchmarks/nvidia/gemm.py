@@ -4,12 +4,8 @@ Every contender's result is compared with float64 before it is timed. "Ours" is 
 `registry.candidates`, as the tuner would choose, since the rules are written for Apple's GPUs.
 """
 
-import argparse
 import functools
-import json
 import statistics
-from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -17,22 +13,16 @@ from torch import Tensor
 
 from benchmarks.nvidia import contenders
 from benchmarks.nvidia.contenders import Contender, operands, our_candidates, ours, require_right
+from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import ceiling, time_all
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.registry import candidates
 from mps_ops.registry.reference_shapes import REFERENCE_SHAPES, Shape
-from mps_ops.runtime.device import set_device
-from mps_ops.sim.nvidia import this_gpu
 
 _SHAPES = {shape.label: shape for shape in REFERENCE_SHAPES}
 _LLAMA = [shape for shape in REFERENCE_SHAPES if shape.label.startswith("llama")]
 _LARGE_WEIGHTS = [(4096, 4096), (4096, 11008), (8192, 2048)]  # K, N
 _BYTES_PAST_THE_CACHE = 400e6
-
-Times = dict[str, float]
-Table = Iterator[list[str]]
-
-_log: dict[str, Times] = {}
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -41,8 +31,8 @@ def _name(dtype: torch.dtype) -> str:
 
 def _race(title: str, entrants: dict[str, Contender], x: Tensor, w: Tensor) -> Times:
     require_right(entrants, x.double() @ w.double().T)
-    _log[title] = time_all(entrants)
-    return _log[title]
+    log[title] = time_all(entrants)
+    return log[title]
 
 
 @functools.cache
@@ -154,31 +144,9 @@ def _cost_of_fusing(shape: Shape, dtype: torch.dtype) -> float:
         f"{each} fused": ours(x, w, bias, residual, "gelu", each) for each in leaders
     }
     require_right(fused, F.gelu(x.double() @ w.double().T + bias + residual))
-    times = _log[f"{shape.label} {_name(dtype)} fused"] = time_all(plain | fused, rounds=15)
+    times = log[f"{shape.label} {_name(dtype)} fused"] = time_all(plain | fused, rounds=15)
     return min(times[name] for name in fused) / min(times[name] for name in plain) - 1
 
 
-TABLES: dict[str, Callable[[], Table]] = {
-    table.__name__: table for table in (reference, ragged, fusion, decode, peers)
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
-    parser.add_argument("--json", type=Path, help="write every contender's seconds here")
-    options = parser.parse_args()
-    set_device(this_gpu())
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    print(f"{this_gpu().name}, torch {torch.__version__}")
-    for name in options.only:
-        print(f"\n{TABLES[name].__doc__}\n")
-        for index, row in enumerate(TABLES[name]()):
-            print("|", " | ".join(row), "|" + f"\n{'|---' * len(row)}|" * (index == 0), flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(_log, indent=1))
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, reference, ragged, fusion, decode, peers)

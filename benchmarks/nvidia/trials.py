@@ -1,7 +1,9 @@
 """Runs kernels' first-use trials on an NVIDIA GPU, to put them before compute-sanitizer.
 
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor is an allocation of its own
-compute-sanitizer --tool memcheck python -m benchmarks.nvidia.trials  # and racecheck, synccheck
+for tool in memcheck racecheck synccheck; do
+  compute-sanitizer --tool $tool --report-api-errors no python -m benchmarks.nvidia.trials
+done
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Time our kernels beside F.linear, and beside MLX if it is installed."""
+"""Time our kernels beside stock PyTorch, and beside MLX if it is installed."""
 
 import argparse
 import importlib.util
@@ -66,12 +66,14 @@ def _require_drawable(file: Path) -> None:
 
 
 def _print_table(rows: list[Row]) -> None:
-    print(f"{'shape':17}{'dtype':10}{'us':>10}{'GFLOP/s':>10}{'GB/s':>8}{'error':>9}{'ratio':>8}")
+    width = max((len(row.shape) for row in rows), default=5) + 2
+    figures = f"{'us':>10}{'GFLOP/s':>10}{'GB/s':>8}{'error':>9}{'ratio':>8}"
+    print(f"{'shape':{width}}{'dtype':10}{figures}")
     for row in rows:
         error = "-" if row.error is None else f"{row.error:.1e}"
         print(
-            f"{row.shape:17}{row.dtype:10}{row.microseconds:10.1f}{row.gflops:10.1f}"
+            f"{row.shape:{width}}{row.dtype:10}{row.microseconds:10.1f}{row.gflops:10.1f}"
             f"{row.gbps:8.1f}{error:>9}{row.ratio:7.2f}x  {row.config or row.library}"
             + (f"  WRONG: {row.fault}" if row.fault else "")
         )
-    print("\nratio: F.linear's time over this one's. error: the largest, against float64.")
+    print("\nratio: stock's time over this one's. error: the largest, against float64.")

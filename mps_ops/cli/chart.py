@@ -4,14 +4,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from mps_ops.tuning.comparison import BASELINE, Row
+from mps_ops.tuning.comparison import MLX, OURS, Row
 
 
 def draw(rows: list[Row], title: str, file: Path) -> None:
     """A panel for each dtype, with each library's best right result on each shape."""
     shapes = list(dict.fromkeys(row.shape for row in rows))
     dtypes = list(dict.fromkeys(row.dtype for row in rows))
-    libraries = list(dict.fromkeys(row.library for row in rows if row.library != BASELINE))
+    libraries = list(dict.fromkeys(row.library for row in rows if row.library in (MLX, OURS)))
     best: dict[tuple[str, str, str], float] = {}
     for row in sorted(rows, key=lambda row: row.ratio):
         if not row.fault:
@@ -27,7 +27,7 @@ def draw(rows: list[Row], title: str, file: Path) -> None:
             panel.bar_label(panel.barh(places, ratios, height, label=library), fmt="%.2fx")
         panel.axvline(1, color="black", linewidth=1)
         panel.margins(x=0.15)
-        panel.set(title=dtype, xlabel=f"speed, where {BASELINE} is 1")
+        panel.set(title=dtype, xlabel="speed, where stock PyTorch is 1")
     panels[0].set_yticks(range(len(shapes)), shapes)
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)

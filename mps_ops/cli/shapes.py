@@ -1,6 +1,8 @@
-"""The linear layers that `tune` and `bench` are asked about."""
+"""The layers that `tune` and `bench` are asked about."""
 
 import argparse
+import itertools
+import math
 import re
 import sys
 
@@ -8,14 +10,26 @@ import torch
 
 from mps_ops.cli.machine import CannotRun
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.ops.conv.call import Call
+from mps_ops.ops.convolution import problem_of
 from mps_ops.registry.choice import read_problem
+from mps_ops.registry.conv_problems import ConvShape, Role
 from mps_ops.registry.problems import GemmProblem
+from mps_ops.registry.reference_convs import NOTATION, REFERENCE_CONVS, parse_conv
 from mps_ops.registry.reference_shapes import REFERENCE_SHAPES, Shape
 from mps_ops.runtime.device import Device
-from mps_ops.runtime.plan import INDEX_LIMIT
+from mps_ops.runtime.plan import INDEX_LIMIT, Unsupported
+from mps_ops.runtime.spec import Spec
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in METAL_TYPES}
 _MOST_SIMULATED_FLOPS = 1e7
+
+Layers = list[tuple[str, Shape | ConvShape]]  # each with its label
+
+_REFERENCES: dict[str, Layers] = {
+    "linear": [(shape.label, shape) for shape in REFERENCE_SHAPES],
+    "conv": [(f"{model} {text}", parse_conv(text)) for model, text in REFERENCE_CONVS],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "shapes",
         nargs="*",
         type=_parse,
-        metavar="MxKxN",
-        help="an input of M x K and a weight of N x K (default: the reference shapes)",
+        metavar="LAYER",
+        help=f"a linear layer, as MxKxN; a channels_last convolution, as {NOTATION}; "
+        "or the reference shapes, as linear or conv (default: both)",
     )
     parser.add_argument(
         "--dtype",
@@ -36,27 +51,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def problems(options: argparse.Namespace, device: Device) -> list[tuple[str, GemmProblem]]:
     """Each with its shape's label."""
-    shapes = options.shapes or REFERENCE_SHAPES
+    asked = options.shapes or list(_REFERENCES.values())
     if device.simulated:
         print("The GPU is simulated, so these times say nothing about any Mac.", file=sys.stderr)
-        if not options.shapes:
+        if any(len(each) > 1 for each in asked):
             print("For the same reason, the larger shapes are left out.", file=sys.stderr)
-            shapes = [shape for shape in shapes if shape.flops < _MOST_SIMULATED_FLOPS]
+            asked = [
+                [
+                    (label, shape)
+                    for label, shape in each
+                    if len(each) == 1 or shape.flops < _MOST_SIMULATED_FLOPS
+                ]
+                for each in asked
+            ]
     dtypes = [_DTYPES[name] for name in dict.fromkeys(options.dtype or _DTYPES)]
-    return [(each.label, _problem(each, dtype, device)) for each in shapes for dtype in dtypes]
+    layers = itertools.chain(*asked)
+    return [
+        (label, _problem(label, shape, dtype, device))
+        for label, shape in layers
+        for dtype in dtypes
+    ]
 
 
-def _problem(shape: Shape, dtype: torch.dtype, device: Device) -> GemmProblem:
-    _, m, k, n = shape
-    largest = max(m * k, n * k, m * n)
+def _problem(
+    label: str, shape: Shape | ConvShape, dtype: torch.dtype, device: Device
+) -> GemmProblem:
+    sizes: list[tuple[int, ...]]
+    if isinstance(shape, ConvShape):
+        sizes = [shape.of(operand) for operand in Role.FORWARD.value]
+    else:
+        sizes = [(shape.m, shape.k), (shape.n, shape.k), (shape.m, shape.n)]
+    largest = max(map(math.prod, sizes))
     if largest >= INDEX_LIMIT or largest * dtype.itemsize > device.max_buffer_bytes:
-        raise CannotRun(f"{shape.label} needs a tensor of {largest} elements, which is too large.")
-    x, w = (torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n))
-    return read_problem("linear", x, w)
+        raise CannotRun(f"{label} needs a tensor of {largest} elements, which is too large.")
+    x, w, _ = (torch.empty(each, dtype=dtype, device="meta") for each in sizes)
+    if isinstance(shape, Shape):
+        return read_problem("linear", x, w)
+    x, w = (each.to(memory_format=torch.channels_last) for each in (x, w))
+    try:
+        return problem_of(Call.on(Role.FORWARD, shape, Spec.of(x), Spec.of(w)))
+    except Unsupported as reason:
+        raise CannotRun(f"{label} is past our limits: {reason}.") from None
 
 
-def _parse(text: str) -> Shape:
-    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text, re.ASCII):
-        raise argparse.ArgumentTypeError(f"expected three sizes, as in 512x768x3072, not {text!r}")
-    m, k, n = map(int, text.split("x"))
-    return Shape(text, m, k, n)
+def _parse(text: str) -> Layers:
+    if text in _REFERENCES:
+        return _REFERENCES[text]
+    if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text, re.ASCII):
+        m, k, n = map(int, text.split("x"))
+        return [(text, Shape(text, m, k, n))]
+    if "," not in text:
+        examples = "512x768x3072, 8x64x56x56,o128,k3,s2,p1, linear or conv"
+        raise argparse.ArgumentTypeError(f"expected something like {examples}, not {text!r}")
+    try:
+        return [(text, parse_conv(text))]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

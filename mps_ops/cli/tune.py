@@ -1,4 +1,4 @@
-"""Measure which kernel is fastest on this Mac for some linear layers, and remember it."""
+"""Measure which kernel is fastest on this Mac for some layers, and remember it."""
 
 import argparse
 

@@ -10,27 +10,32 @@ import torch
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.ops.activation_grad import ActivationGradKernel
 from mps_ops.ops.activations import ACTIVATIONS
-from mps_ops.ops.copy import CopyKernel
+from mps_ops.ops.conv import implicit
+from mps_ops.ops.conv import variants as conv_variants
+from mps_ops.ops.copy import CopyKernel, TransposeKernel
+from mps_ops.ops.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
 from mps_ops.ops.gemm.kernels import GemmKernel
 from mps_ops.ops.gemm.split import JoinKernel
 from mps_ops.ops.sum import SumKernel
 from mps_ops.registry import tiles
-from mps_ops.registry.configs import Config, GemvConfig
+from mps_ops.registry.configs import Config, GemvConfig, MppConfig
+from mps_ops.registry.conv_problems import Role
 from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
 
 _LAYOUTS = [OperandLayout(*flags) for flags in itertools.product((True, False), repeat=2)]
-_FULL_EPILOGUE = Epilogue("gelu", True, True, True, True, True)
 
 
 class Family(NamedTuple):
     name: str
-    variants: Callable[[torch.dtype], Iterator[Kernel]]  # a typical one first
+    variants: Callable[[torch.dtype], Iterator[Kernel]]  # typical ones first
     obstacle: Callable[[Device], str | None] = lambda device: None
+    typical: int = 1  # how many, in each dtype
 
     def samples(self) -> list[Kernel]:
-        return [next(self.variants(dtype)) for dtype in METAL_TYPES]
+        firsts = (itertools.islice(self.variants(dtype), self.typical) for dtype in METAL_TYPES)
+        return list(itertools.chain(*firsts))
 
     def all_variants(self) -> list[Kernel]:
         return list(dict.fromkeys(itertools.chain(*map(self.variants, METAL_TYPES))))
@@ -39,27 +44,17 @@ class Family(NamedTuple):
         """The samples, and a seeded draw that reaches every tile."""
         by_tile: dict[object, list[Kernel]] = {}
         for kernel in self.all_variants():
-            by_tile.setdefault(getattr(kernel, "tile", None), []).append(kernel)
+            by_tile.setdefault(getattr(kernel, "tile", type(kernel)), []).append(kernel)
         draw = random.Random(0).sample
         drawn = (draw(each, min(for_each_tile, len(each))) for each in by_tile.values())
         return list(dict.fromkeys(itertools.chain(self.samples(), *drawn)))
-
-
-def _epilogues() -> Iterator[Epilogue]:
-    biases = ((False, False), (True, True), (True, False))
-    for name, bias, residual in itertools.product(ACTIVATIONS, biases, (False, True)):
-        yield Epilogue(name, *bias, residual)
-        if name == "none" and (bias[0] or residual):
-            yield Epilogue(name, *bias, residual, addends_in_pairs=True)
-        if ACTIVATIONS[name].needs_preactivation:
-            yield Epilogue(name, *bias, residual, keeps_preactivation=True)
 
 
 def _gemm_family(name: str, family_tiles: Sequence[Config]) -> Family:
     def variants(dtype: torch.dtype) -> Iterator[Kernel]:
         """Loaders and epilogue share no code, so each varies while the other stays put."""
         usual = _LAYOUTS[0]
-        for epilogue in _FULL_EPILOGUE, Epilogue(is_partial=True), *_epilogues():
+        for epilogue in FULL_EPILOGUE, Epilogue(is_partial=True), *EPILOGUES:
             problem = GemmProblem(1, 1, 1, 1, dtype, usual, usual, epilogue)
             yield GemmKernel.for_problem(family_tiles[0], problem)
         for tile, a, b, side in itertools.product(family_tiles, _LAYOUTS, _LAYOUTS, (1, 256)):
@@ -72,7 +67,12 @@ def _gemm_family(name: str, family_tiles: Sequence[Config]) -> Family:
 
 
 def _joins(dtype: torch.dtype) -> Iterator[Kernel]:
-    return (JoinKernel.of(dtype, epilogue) for epilogue in (_FULL_EPILOGUE, *_epilogues()))
+    for epilogue in FULL_EPILOGUE, *EPILOGUES:
+        join = JoinKernel.of(dtype, epilogue)
+        yield join
+        if epilogue.bias_is_row == epilogue.has_bias:
+            yield implicit.JoinKernel(Role.FORWARD, dtype, join.epilogue)
+    yield implicit.JoinKernel(Role.TRANSPOSED, dtype, Epilogue(has_bias=True, bias_is_row=True))
 
 
 def _activation_grads(dtype: torch.dtype) -> Iterator[Kernel]:
@@ -90,8 +90,14 @@ FAMILIES = (
     _gemm_family("MPP GEMM", tiles.MPP_TILES),
     _gemm_family("GEMV", tiles.GEMV_TILES),
     _gemm_family("thin GEMM", tiles.THIN_TILES),
-    Family("split-K", _joins),
+    Family("implicit GEMM", conv_variants.implicit(tiles.IMPLICIT_TILES), Config.obstacle, 3),
+    Family(
+        "MPP implicit GEMM", conv_variants.implicit(tiles.IMPLICIT_MPP_TILES), MppConfig.obstacle, 3
+    ),
+    Family("depthwise", conv_variants.depthwise, typical=3),
+    Family("Winograd", conv_variants.winograd, typical=3),
+    Family("split-K", _joins, typical=2),
     Family("activation gradient", _activation_grads),
     Family("sum", _sums),
-    Family("copy", lambda dtype: iter([CopyKernel(dtype)])),
+    Family("copy", lambda dtype: iter([CopyKernel(dtype), TransposeKernel(dtype)]), typical=2),
 )

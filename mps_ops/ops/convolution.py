@@ -86,19 +86,9 @@ class _Convolution(torch.autograd.Function):
 
 def _derive(ctx: Any, role: Role, known: dict[str, Tensor], channels_last: bool) -> Any:
     """In the layout of what it is the gradient of, or autograd copies."""
-    slides = ctx.shape.slides[-ctx.spatial_axes :]
-    call = ctx.settings._replace(
-        role=role,
-        source=known[role.value[0]],
-        other=known[role.value[1]],
-        activation="none",
-        output_padding=[each.travel % each.stride for each in slides]
-        if role is Role.TRANSPOSED
-        else [0],
-        extra_padding=[each.after - each.before for each in slides],
-        window=[each.taps for each in slides] if role is Role.WEIGHT_GRAD else [],
-        channels_last=channels_last,
-    )
+    source, other, _ = map(known.get, role.value)
+    call = Call.on(role, ctx.shape, source, other, ctx.spatial_axes)
+    call = call._replace(channels_last=channels_last, cautious=ctx.settings.cautious)
     return PRIVATE[role](*call[1:])
 
 
@@ -165,6 +155,7 @@ def listed(values: int | Sequence[int]) -> Sequence[int]:
 
 
 def problem_of(call: Call) -> ConvProblem:
+    """Its tensors are Specs."""
     shape = call.result_shape()
     require_metal_type(call.source.dtype)
     strides = dense_strides(shape, call.result_is_channels_last())

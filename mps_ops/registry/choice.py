@@ -26,6 +26,10 @@ def candidates(op: str, *args: Any, **kwargs: Any) -> list[Config]:
         problem = read_problem(op, *args, **kwargs)
     except Unsupported:
         return []
+    return candidates_for(problem)
+
+
+def candidates_for(problem: GemmProblem) -> list[Config]:
     return _rank(problem, required_device()).configs
 
 

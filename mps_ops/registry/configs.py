@@ -31,6 +31,7 @@ class Config(ABC):
 
     can_swizzle: ClassVar[bool] = True
     can_split: ClassVar[bool] = True
+    error_allowance: ClassVar[int] = 1  # times the error of a sum that is rounded once
 
     def __post_init__(self) -> None:
         if self.splits < 1 or self.swizzle < 1 or self.swizzle & (self.swizzle - 1):

@@ -56,6 +56,7 @@ class WinogradConfig(SimdgroupConfig):
 
     can_swizzle = False
     can_split = False
+    error_allowance = 3  # see docs/convolution.md
 
     @classmethod
     def on(cls, tile: SimdgroupConfig) -> "WinogradConfig":

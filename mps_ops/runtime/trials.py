@@ -72,10 +72,10 @@ def blank(spec: Spec, device: str = "cpu") -> torch.Tensor:
     return empty.fill_(math.nan)
 
 
-def compare(result: torch.Tensor, expected: torch.Tensor) -> str | None:
+def compare(result: torch.Tensor, expected: torch.Tensor, allowance: int = 1) -> str | None:
     """What is wrong with the result, if anything. `expected` is in float64."""
     actual = result.double().reshape(expected.shape)
-    tolerance = _TOLERANCES[result.dtype]
+    tolerance = allowance * _TOLERANCES[result.dtype]
     wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance)
     if not wrong.any():
         return None

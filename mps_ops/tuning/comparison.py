@@ -1,17 +1,20 @@
-"""One linear layer, timed on our kernels, on stock PyTorch and on MLX."""
+"""One layer, timed on our kernels, on stock PyTorch and on MLX."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
+from mps_ops.registry.configs import Config
 from mps_ops.registry.problems import GemmProblem
 from mps_ops.tuning import timing
+from mps_ops.tuning.tuner import workload_for
 from mps_ops.tuning.workload import Workload
 
-BASELINE = "F.linear"
+OURS = "mps_ops"
+MLX = "MLX"
 
 
 class Row(NamedTuple):
@@ -39,17 +42,21 @@ class _Entrant(NamedTuple):
 
 
 def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[Row]:
-    workload = Workload(problem)
+    workload = workload_for(problem)
+    baseline, stock_result = workload.baseline, workload.stock_result()
 
-    def entrant(library: str, contender: timing.Contender, result: Tensor) -> _Entrant:
-        return _Entrant(library, contender, workload.error_in(result), workload.fault_in(result))
+    def entrant(
+        library: str, contender: timing.Contender, result: Tensor, config: Config | None = None
+    ) -> _Entrant:
+        fault = workload.fault_in(result, config)
+        return _Entrant(library, contender, workload.error_in(result), fault)
 
-    entrants = {BASELINE: entrant(BASELINE, workload.stock(), workload.stock_result())}
+    entrants = {baseline: entrant(baseline, workload.stock(), stock_result)}
     if on_mlx := _on_mlx(workload):
-        entrants["MLX"] = entrant("MLX", *on_mlx)
+        entrants[MLX] = entrant(MLX, *on_mlx)
     for config in workload.candidates()[:most_configs]:
         if (result := workload.result_of(config)) is not None:
-            entrants[str(config)] = entrant("mps_ops", workload.ours(config), result)
+            entrants[str(config)] = entrant(OURS, workload.ours(config), result, config)
 
     timings = timing.race({name: each.contender for name, each in entrants.items()}, entrants)
     return [
@@ -64,9 +71,9 @@ def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[
             microseconds=1e6 * timings[name].seconds,
             spread=timings[name].spread,
             gflops=problem.flops / timings[name].seconds / 1e9,
-            gbps=workload.bytes / timings[name].seconds / 1e9,
+            gbps=workload.bytes_for(stock_result) / timings[name].seconds / 1e9,
             error=error if math.isfinite(error) else None,
-            ratio=timings[BASELINE].seconds / timings[name].seconds,
+            ratio=timings[baseline].seconds / timings[name].seconds,
             fault=fault,
         )
         for name, (library, _, error, fault) in entrants.items()
@@ -80,10 +87,12 @@ def _on_mlx(workload: Workload) -> tuple[timing.Contender, Tensor] | None:
         return None
     dtype = workload.problem.dtype
     element = getattr(mx, str(dtype).removeprefix("torch."))
-    x, w = (
-        mx.array(each.float().contiguous().numpy()).astype(element)
-        for each in (workload.operands["a"][0], workload.operands["b"][0].t())
-    )
-    mx.eval(x, w)
-    result = torch.from_numpy(numpy.array((x @ w.T).astype(mx.float32))).to(dtype)
-    return lambda repeats: mx.eval([x @ w.T for _ in range(repeats)]), result
+
+    def array(tensor: Tensor) -> Any:
+        made = mx.array(tensor.float().contiguous().numpy()).astype(element)
+        mx.eval(made)
+        return made
+
+    call = workload.on_mlx(mx, array)
+    result = torch.from_numpy(numpy.array(call().astype(mx.float32))).to(dtype)
+    return lambda repeats: mx.eval([call() for _ in range(repeats)]), result

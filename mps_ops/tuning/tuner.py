@@ -9,17 +9,21 @@ from tqdm import tqdm
 
 from mps_ops import _C
 from mps_ops.registry import choice, measurements
+from mps_ops.registry.configs import Config
+from mps_ops.registry.conv_problems import ConvProblem
 from mps_ops.registry.measurements import STOCK, Measurement
 from mps_ops.registry.problems import GemmProblem
 from mps_ops.runtime import settings
 from mps_ops.runtime.device import Device, required_device
 from mps_ops.tuning import timing
+from mps_ops.tuning.conv_workload import ConvWorkload
+from mps_ops.tuning.gemm_workload import GemmWorkload
 from mps_ops.tuning.workload import Workload
 
 
 @contextmanager
 def tune() -> Iterator[None]:
-    """Notes each GEMM that the block calls, measures the new ones at its end, and remembers."""
+    """Notes each product that the block calls, measures the new ones at its end, and remembers."""
     required_device()
     problems: list[GemmProblem] = []
 
@@ -52,17 +56,21 @@ def tune_each(problems: Iterable[GemmProblem], *, again: bool = False) -> Iterat
                 yield measurement
 
 
+def workload_for(problem: GemmProblem) -> Workload:
+    return ConvWorkload(problem) if isinstance(problem, ConvProblem) else GemmWorkload(problem)
+
+
 def _measure(problem: GemmProblem, device: Device) -> Measurement | None:
-    workload = Workload(problem)
+    workload = workload_for(problem)
     contenders = {
         str(config): workload.ours(config)
         for config in workload.candidates()
-        if _is_right(str(config), workload.result_of(config), workload)
+        if _is_right(config, workload.result_of(config), workload)
     }
     if not contenders:
         return None
     ours = list(contenders)
-    if _is_right(STOCK, workload.stock_result(), workload):
+    if _is_right(None, workload.stock_result(), workload):
         contenders[STOCK] = workload.stock()
 
     incumbent = ours[0]
@@ -78,12 +86,13 @@ def _measure(problem: GemmProblem, device: Device) -> Measurement | None:
     return Measurement(STOCK if stock_wins else best, best, str(problem), microseconds)
 
 
-def _is_right(name: str, result: Tensor | None, workload: Workload) -> bool:
+def _is_right(config: Config | None, result: Tensor | None, workload: Workload) -> bool:
+    """No config stands for stock."""
     if result is None:
         return False
-    if fault := workload.fault_in(result):
+    if fault := workload.fault_in(result, config):
         message = (
-            f"mps_ops will not time {name} on {workload.problem}: {fault}. "
+            f"mps_ops will not time {config or STOCK} on {workload.problem}: {fault}. "
             "Please report this message with the output of `mps-ops doctor --json`."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=1)

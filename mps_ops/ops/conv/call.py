@@ -41,6 +41,18 @@ class Call(NamedTuple):
     channels_last: bool | None = None  # for the result. By default, as stock decides
     cautious: bool = False  # see plan_gemm
 
+    @classmethod
+    def on(cls, role: Role, shape: ConvShape, source: Any, other: Any, axes: int = 2) -> "Call":
+        """The call that gives this role's result exactly the shape that `shape` has for it."""
+        slides = shape.slides[-axes:]
+        _, taps, stride, dilation, padding, _ = zip(*slides, strict=True)
+        unreached = [each.travel % each.stride for each in slides]
+        return cls(role, source, other, None, stride, padding, dilation, shape.groups)._replace(
+            output_padding=unreached if role is Role.TRANSPOSED else (0,),
+            extra_padding=[each.after - each.before for each in slides],
+            window=taps if role is Role.WEIGHT_GRAD else (),
+        )
+
     @property
     def spatial_axes(self) -> int:
         return len(self.window) or len(self.other.shape) - 2

@@ -1,5 +1,8 @@
 """The host's side of kernels/epilogue.h."""
 
+import itertools
+from collections.abc import Iterator
+
 import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
@@ -30,3 +33,18 @@ def epilogue_macros(epilogue: Epilogue, dtype: torch.dtype) -> dict[str, str | i
         "ADDENDS_IN_PAIRS": epilogue.addends_in_pairs,
         "KEEPS_PREACTIVATION": epilogue.keeps_preactivation,
     }
+
+
+def _epilogues() -> Iterator[Epilogue]:
+    biases = ((False, False), (True, True), (True, False))
+    for name, bias, residual in itertools.product(ACTIVATIONS, biases, (False, True)):
+        yield Epilogue(name, *bias, residual)
+        if name == "none" and (bias[0] or residual):
+            yield Epilogue(name, *bias, residual, addends_in_pairs=True)
+        if ACTIVATIONS[name].needs_preactivation:
+            yield Epilogue(name, *bias, residual, keeps_preactivation=True)
+
+
+# For the checks that must reach every variant.
+EPILOGUES = tuple(_epilogues())
+FULL_EPILOGUE = Epilogue("gelu", True, True, True, True, True)
