@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from mps_ops.nn.modules import REPLACEMENTS
+from mps_ops.nn.weight_layout import WeightLayout
 from mps_ops.runtime import settings
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -18,10 +19,10 @@ Skip = str | type[torch.nn.Module]
 def convert(
     model: Model, *, channels_last: bool = False, skip: Skip | Iterable[Skip] = ()
 ) -> Model:
-    """Puts the model's Linear layers on our kernels, in place, and returns the model.
+    """Puts the model's linear and convolution layers on our kernels, in place, and returns the model.
 
     `skip` takes module types and names, as in `named_modules()`. A skipped module keeps all that is
-    inside it. `channels_last` concerns convolutions only, and we convert none of those.
+    inside it. `channels_last` lays the weights of 2-D convolutions out in BHWC, and so their outputs.
     """
     _require_module("convert", model)
     skipped = _skipped_modules(model, [skip] if isinstance(skip, str | type) else list(skip))
@@ -35,6 +36,9 @@ def convert(
         else:
             module.__class__ = REPLACEMENTS[type(module)]
             converted += 1
+    for module in model.modules() if channels_last else ():
+        if isinstance(module, WeightLayout) and id(module) not in skipped:
+            module._move_weight_to_channels_last()
     settings.debug(settings.LAUNCHES, f"convert changed {converted} layers")
     return model
 
@@ -45,6 +49,8 @@ def revert(model: Model) -> Model:
     originals = {ours: stock for stock, ours in REPLACEMENTS.items()}
     for module in model.modules():
         if type(module) in originals:
+            if isinstance(module, WeightLayout):
+                module._move_weight_back()
             module.__class__ = originals[type(module)]
     return model
 

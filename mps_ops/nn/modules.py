@@ -1,10 +1,11 @@
-"""Each class keeps its parent's name and state, and changes only forward."""
+"""Each class keeps its parent's name and state, and changes forward."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mps_ops import functional
+from mps_ops.nn.weight_layout import WeightLayout
 from mps_ops.ops import conv_entry
 from mps_ops.ops.linear import cautious_linear
 from mps_ops.registry.rules import LEAST_SIDE_FOR_STOCK
@@ -43,7 +44,7 @@ class Conv1d(torch.nn.Conv1d):
         return _convolve(self, input, 1)
 
 
-class Conv2d(torch.nn.Conv2d):
+class Conv2d(torch.nn.Conv2d, WeightLayout):
     """torch.nn.Conv2d on our kernels."""
 
     __module__ = "mps_ops.nn"
@@ -52,7 +53,7 @@ class Conv2d(torch.nn.Conv2d):
         return _convolve(self, input, 2)
 
 
-class ConvTranspose2d(torch.nn.ConvTranspose2d):
+class ConvTranspose2d(torch.nn.ConvTranspose2d, WeightLayout):
     """torch.nn.ConvTranspose2d on our kernels."""
 
     __module__ = "mps_ops.nn"

@@ -48,10 +48,11 @@ def _depthwise_tiles(problem: ConvProblem, device: Device) -> list[DepthwiseConf
     ]
 
 
-def stock_may_be_faster(problem: ConvProblem) -> bool:
+def stock_may_be_faster(problem: ConvProblem, device: Device) -> bool:
     """metalBLAS found stock level on large 3 x 3 layers. Tiny groups fill little of any tile."""
     if problem.shape.is_depthwise:
-        return tiles.DEPTHWISE_BY_RULE[-1].mismatch(problem) is not None
+        smallest = tiles.DEPTHWISE_BY_RULE[-1]
+        return bool(smallest.rejection(problem, device) or smallest.mismatch(problem))
     if problem.shape.groups > 1 and problem.n < 8:
         return True
     is_large = problem.flops >= rules.LEAST_FLOPS_FOR_STOCK

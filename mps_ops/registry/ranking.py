@@ -53,12 +53,12 @@ def rank(problem: GemmProblem, device: Device) -> Ranking:
 
 def is_left_to_stock_until_measured(problem: GemmProblem, device: Device) -> bool:
     """For layers."""
-    stock_may_be_wrong = device.family < 9 and problem.k >= 32767  # PyTorch#195163
-    if device.simulated or stock_may_be_wrong:
+    if device.simulated:
         return False
     if isinstance(problem, ConvProblem) and problem.gathers:
-        return conv_rules.stock_may_be_faster(problem)
-    return rules.stock_may_be_faster(problem)
+        return conv_rules.stock_may_be_faster(problem, device)
+    stock_may_be_wrong = device.family < 9 and problem.k >= 32767  # PyTorch#195163
+    return rules.stock_may_be_faster(problem) and not stock_may_be_wrong
 
 
 def _favourites(problem: GemmProblem, device: Device) -> Iterator[Rule]:
