@@ -19,10 +19,10 @@ Skip = str | type[torch.nn.Module]
 def convert(
     model: Model, *, channels_last: bool = False, skip: Skip | Iterable[Skip] = ()
 ) -> Model:
-    """Puts the model's linear and convolution layers on our kernels, in place, and returns the model.
+    """Puts the model's linear layers and convolutions on our kernels, in place, and returns it.
 
     `skip` takes module types and names, as in `named_modules()`. A skipped module keeps all that is
-    inside it. `channels_last` lays the weights of 2-D convolutions out in BHWC, and so their outputs.
+    inside it. `channels_last` moves 2-D convolutions' weights to BHWC, and their outputs follow.
     """
     _require_module("convert", model)
     skipped = _skipped_modules(model, [skip] if isinstance(skip, str | type) else list(skip))
