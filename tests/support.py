@@ -37,7 +37,7 @@ needs_simulator = pytest.mark.skipif(sys.platform == "darwin", reason="tests the
 def fence(values, margin=1, order=None):
     """`values` on mps, inside NaNs. `order` lists its axes in memory, outermost first."""
     order = list(range(values.dim()) if order is None else order)
-    stored = values.permute(order)
+    stored = values.permute(order).contiguous()
     if values.dim() == 0:
         return torch.stack([values * math.nan, values, values * math.nan]).to("mps")[1]
     whole = F.pad(stored, (margin, margin), value=math.nan).to("mps")

@@ -14,7 +14,7 @@ from benchmarks.nvidia.contenders import Contender, operands, our_candidates, re
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import time_all
 from mps_ops.ops.conv.call import Call
-from mps_ops.ops.conv.reference import convolve
+from mps_ops.ops.conv.reference import convolve, convolve_exactly
 from mps_ops.ops.conv.trial import unit_scale
 from mps_ops.ops.convolution import problem_of
 from mps_ops.ops.operator import OPERATORS
@@ -38,7 +38,7 @@ def _times(shape: ConvShape, role: Role = Role.FORWARD) -> Times:
         for name, scale in zip(role.value, (1, unit_scale(role, shape)), strict=False)
     )
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        expected = convolve(role, shape, source.double(), other.double())
+        expected = convolve_exactly(role, shape, source, other)
     call = Call.on(role, shape, source, other)
     planner = OPERATORS[f"_conv_{role}"].plan
     configs = candidates_for(

@@ -82,7 +82,7 @@ def _activation_grads(dtype: torch.dtype) -> Iterator[Kernel]:
 
 def _sums(dtype: torch.dtype) -> Iterator[Kernel]:
     pairs = ((dtype, dtype), (dtype, torch.float32), (torch.float32, dtype))
-    return (SumKernel(*pair) for pair in pairs)
+    return (kernel for pair in pairs for kernel in (SumKernel(*pair), SumKernel(*pair, lanes=1)))
 
 
 FAMILIES = (

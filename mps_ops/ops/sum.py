@@ -18,8 +18,9 @@ from mps_ops.runtime.plan import Kernel, Plan, Trial
 from mps_ops.runtime.spec import Spec
 
 _FILE = "sum.metal"
-_OUTPUTS = 32  # a simdgroup reads 32 neighbouring columns
-_LANES = 8
+_THREADS = 256
+_LANES = 8  # for each output, so that a simdgroup still reads 32 neighbouring columns
+_OUTPUTS_TO_FILL_A_GPU = 2**15  # with one lane each
 _TERMS_PER_SLICE = 512  # more go in slices, to keep the cores busy and the chains of sums short
 _MAX_SLICES = 512
 
@@ -28,10 +29,13 @@ _MAX_SLICES = 512
 class SumKernel(Kernel):
     dtype: torch.dtype
     result_dtype: torch.dtype
+    lanes: int = _LANES
 
     @property
     def name(self) -> str:
-        return f"sum_{METAL_TYPES[self.dtype]}_to_{METAL_TYPES[self.result_dtype]}"
+        return (
+            f"sum_{METAL_TYPES[self.dtype]}_to_{METAL_TYPES[self.result_dtype]}_lanes{self.lanes}"
+        )
 
     @property
     def source(self) -> str:
@@ -40,8 +44,8 @@ class SumKernel(Kernel):
             KERNEL_NAME=self.name,
             ELEMENT=METAL_TYPES[self.dtype],
             RESULT=METAL_TYPES[self.result_dtype],
-            OUTPUTS=_OUTPUTS,
-            LANES=_LANES,
+            OUTPUTS=_THREADS // self.lanes,
+            LANES=self.lanes,
         )
 
     def trial(self, generator: torch.Generator) -> Trial:
@@ -49,7 +53,7 @@ class SumKernel(Kernel):
 
         def plan_trial(plan: Plan, source: Spec) -> list[Spec]:
             out = plan.allocate((2, 37), self.result_dtype)
-            _launch(plan, out, source, [0, 1], slices=2)
+            _launch(plan, out, source, [0, 1], slices=2, lanes=self.lanes)
             return [out]
 
         return Trial([source], plan_trial, [source.double().sum(1)])
@@ -73,11 +77,14 @@ def sum_slices(plan: Plan, out: Spec, slices: Spec) -> None:
     _launch(plan, out, slices, [0], slices=1)
 
 
-def _launch(plan: Plan, out: Spec, source: Spec, axes: Sequence[int], slices: int) -> None:
+def _launch(
+    plan: Plan, out: Spec, source: Spec, axes: Sequence[int], slices: int, lanes: int | None = None
+) -> None:
     (kept_shape,) = _shapes(source, axes)
     summed_shape = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]
     outputs = math.prod(kept_shape)
     terms = math.prod(summed_shape)
+    lanes = lanes or (1 if outputs >= _OUTPUTS_TO_FILL_A_GPU else _LANES)
     packed = parameters.pack(
         _FILE,
         "SumParams",
@@ -88,11 +95,11 @@ def _launch(plan: Plan, out: Spec, source: Spec, axes: Sequence[int], slices: in
         summed=strided_axes(summed_shape, source.strides),
     )
     plan.launch(
-        SumKernel(source.dtype, out.dtype),
+        SumKernel(source.dtype, out.dtype, lanes),
         [source, out],
         packed,
-        groups=(-(-outputs // _OUTPUTS), slices, 1),
-        group_size=_OUTPUTS * _LANES,
+        groups=(-(-outputs * lanes // _THREADS), slices, 1),
+        group_size=_THREADS,
         flops=source.numel,
     )
 

@@ -81,21 +81,24 @@ def _scheduled(tile: Config, reason: str, problem: GemmProblem, device: Device) 
 def _schedules(tile: Config, problem: GemmProblem, device: Device) -> Iterator[Config]:
     yield tile
     splits = _splits_to_fill(tile, problem, device)
-    yield from (replace(tile, splits=count) for count in (splits, splits // 2) if count > 1)
+    counts = (splits, splits // 2, *(_splits_to_fill(tile, problem, device, n) for n in (2, 3)))
+    yield from (replace(tile, splits=count) for count in counts if count > 1)
     if splits == 1 and tile.can_swizzle and not problem.gathers and problem.m >= 4 * tile.tile_m:
         yield replace(tile, swizzle=4)
 
 
-def _splits_to_fill(tile: Config, problem: GemmProblem, device: Device) -> int:
-    """A power of two."""
+def _splits_to_fill(tile: Config, problem: GemmProblem, device: Device, share: int = 1) -> int:
+    """A power of two, as in MLX; or exactly as many as give each core 1/`share` of a full load."""
     if not tile.can_split:
         return 1
-    most = _MOST_SPLITS_OF_PIXELS if isinstance(problem, ConvProblem) else _MOST_SPLITS
     simdgroups = tile.threads // SIMDGROUP_WIDTH
-    room = SIMDGROUPS_TO_FILL_A_CORE * device.cores // max(simdgroups * tile.tile_count(problem), 1)
+    launched = max(simdgroups * tile.tile_count(problem), 1)
+    room = SIMDGROUPS_TO_FILL_A_CORE * device.cores // (share * launched)
     sharing_k = simdgroups if isinstance(tile, ThinConfig) else 1
     by_depth = problem.k // (_SHALLOWEST_SLICE * sharing_k)
-    return 1 << max(min(room, by_depth, most, most_splits(problem)), 1).bit_length() - 1
+    most = _MOST_SPLITS_OF_PIXELS if isinstance(problem, ConvProblem) else _MOST_SPLITS
+    splits = max(min(room, by_depth, most, most_splits(problem)), 1)
+    return splits if share > 1 else 1 << splits.bit_length() - 1
 
 
 def most_splits(problem: GemmProblem) -> int:

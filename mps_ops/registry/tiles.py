@@ -27,6 +27,8 @@ SIMDGROUP_TILES = (
     SimdgroupConfig(64, 128, 16, 1, 4, prefetch=True),
     SimdgroupConfig(64, 64, 16, 1, 2, prefetch=True),
     SimdgroupConfig(128, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 128, 64, 1, 4, prefetch=True),
+    SimdgroupConfig(64, 64, 64, 2, 2, prefetch=True),
     SimdgroupConfig(96, 96, 16, 2, 2, prefetch=True),
     SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
     SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
@@ -104,6 +106,12 @@ IMPLICIT_TILES = (
     SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
     SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
     SimdgroupConfig(128, 8, 64, 4, 1, prefetch=True),
+    SimdgroupConfig(96, 96, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
+    SimdgroupConfig(128, 8, 64, 2, 1),
+    SimdgroupConfig(192, 8, 64, 4, 1),
+    SimdgroupConfig(256, 8, 32, 4, 1, prefetch=True),
+    SimdgroupConfig(64, 64, 8, 2, 2),
 )
 
 IMPLICIT_MPP_TILES = (MPP_STAGED, MPP_SMALL, MppConfig(64, 32, 4), MppConfig(128, 64, 4))
@@ -121,6 +129,7 @@ WINOGRAD = WinogradConfig.on(SQUARE)
 WINOGRAD_TILES = (
     WINOGRAD,
     WinogradConfig(128, 64, 64, 2, 2, prefetch=True),
+    WinogradConfig(64, 128, 64, 1, 4, prefetch=True),
     WinogradConfig(64, 64, 32, 2, 2, prefetch=True),
 )
 

@@ -13,7 +13,8 @@ from torch.compiler import is_dynamo_compiling
 Function = TypeVar("Function", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
 
-below_autograd = torch._C._AutoDispatchBelowAutograd
+# And below the tracking of views: if stock returns one, autograd would forbid writing to it.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 _functorch_is_active = torch._C._are_functorch_transforms_active
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mps_ops.ops.conv.call import Call
-from mps_ops.ops.conv.reference import convolve
+from mps_ops.ops.conv.reference import convolve_exactly
 from mps_ops.ops.conv.trial import unit_scale
 from mps_ops.ops.convolution import PRIVATE, problem_of
 from mps_ops.registry.choice import candidates_for
@@ -92,11 +92,11 @@ class ConvWorkload(Workload):
         in_source, in_other, kept, _ = _AXES[role]
         source = self._group(self.operands["source"], role.value[0], group)
         other = self._some_channels(self._group(self.operands["other"], role.value[1], group), kept)
-        # convolve() reads its channels off the tensors, but for the shape of a weight's gradient.
+        # The channels are read off the tensors, but for the shape of a weight's gradient.
         shape = self.problem.shape._replace(
             groups=1, channels=source.shape[1], filters=other.shape[1]
         )
         pieces = zip(source.split(_PIECE, in_source), other.split(_PIECE, in_other), strict=True)
         return functools.reduce(
-            torch.add, (convolve(role, shape, a.double(), b.double()) for a, b in pieces)
+            torch.add, (convolve_exactly(role, shape, *piece) for piece in pieces)
         )

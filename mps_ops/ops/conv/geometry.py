@@ -134,7 +134,10 @@ class Conv:
         group, depth, _, _, outer = self.other_strides()
         strides = MatrixStrides(outer, depth, (group,) * (self.shape.groups > 1))
         k = self.other.numel // self.shape.filters
-        return a, layout_and_pitch(self.other, self.columns, k, strides)[0]
+        b, _ = layout_and_pitch(self.other, self.columns, k, strides)
+        # A kernel's trial has vectors only along the channels, and others are too rare to matter.
+        runs_along_channels = b.k_contiguous == (self.role is Role.FORWARD)
+        return a, b._replace(vectorized=b.vectorized and runs_along_channels)
 
     def other_strides(self) -> OperandStrides:
         outer, y, x, inner = self.other.strides

@@ -56,6 +56,11 @@ def convolve(
     return weight
 
 
+def convolve_exactly(role: Role, shape: ConvShape, source: Tensor, other: Tensor) -> Tensor:
+    """Contiguous, as stock's float64 weight gradient is wrong for some channels_last strides."""
+    return convolve(role, shape, source.double().contiguous(), other.double().contiguous())
+
+
 def _extended(image: Tensor, rows: int, columns: int) -> Tensor:
     return F.pad(image, (0, max(columns, 0), 0, max(rows, 0))) if max(rows, columns) > 0 else image
 

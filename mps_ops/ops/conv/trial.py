@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mps_ops.ops.activations import ACTIVATIONS
 from mps_ops.ops.conv.geometry import Conv
-from mps_ops.ops.conv.reference import convolve
+from mps_ops.ops.conv.reference import convolve_exactly
 from mps_ops.ops.samples import fenced_sample
 from mps_ops.registry.conv_problems import ConvShape, Role
 from mps_ops.registry.problems import Epilogue
@@ -52,10 +52,8 @@ class Sample:
             self.operands["residual"] = fenced_sample(out, dtype, generator, fence=8)
 
     def sums(self) -> Tensor:
-        source, other = (
-            self.operands[name].double().permute(0, 3, 1, 2) for name in ("source", "other")
-        )
-        return convolve(self.role, self.shape, source, other).permute(0, 2, 3, 1)
+        source, other = (self.operands[name].permute(0, 3, 1, 2) for name in ("source", "other"))
+        return convolve_exactly(self.role, self.shape, source, other).permute(0, 2, 3, 1)
 
     def conv(self, specs: list[Spec], **outputs: Spec) -> Conv:
         operands = dict(zip(self.operands, specs, strict=True))

@@ -33,8 +33,9 @@ def implicit(family_tiles: Sequence[Config]) -> Callable[[torch.dtype], Iterator
         for tile, in_vectors, role in itertools.product(
             family_tiles, itertools.product(_FLAGS, _FLAGS), Role
         ):
-            a = OperandLayout(role is not Role.WEIGHT_GRAD, in_vectors[0])
-            b = OperandLayout(role is Role.FORWARD, in_vectors[1])
+            # Single elements may also be gathered the other way round.
+            a = OperandLayout(role is not Role.WEIGHT_GRAD or not any(in_vectors), in_vectors[0])
+            b = OperandLayout((role is Role.FORWARD) == any(in_vectors), in_vectors[1])
             problem = _Gathered(1, 1, 1, 1, dtype, a, b)
             fits = tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes
             if fits and not tile.mismatch(problem):
