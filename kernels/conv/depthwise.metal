@@ -17,16 +17,21 @@ METAL_FUNC bool has_tap(constant Phase* phase, uint tap, uint most) {
 // Turns the weight, in which a channel's taps are adjacent, into quads of channels.
 METAL_FUNC void stage_weights(threadgroup float* stage, device const ELEMENT* weight, Window window,
                               uint first_channel, uint thread_index) {
-  for (uint index = thread_index; index < CHANNELS * TAPS; index += THREADS) {
+  UNROLL
+  for (uint first = 0; first < CHANNELS * TAPS; first += THREADS) {
+    const uint index = first + thread_index;
     const uint within = index / TAPS;
     const uint tap = index - within * TAPS;
     const uint y = tap / TAPS_ACROSS;
     const uint x = tap - y * TAPS_ACROSS;
+    // Every thread reads some weight, so that no load waits for a branch.
     const uint channel = min(first_channel + within, window.params->columns - 1);
-    if (has_tap(window.across, x, TAPS_ACROSS) && has_tap(window.down, y, TAPS_DOWN)) {
-      const uint offset = WeightTaps::place(window, uint3(0, x, y)).z;
-      stage[4 * PITCH * tap + within] =
-          float(weight[channel * window.params->other.outer + offset]);
+    const bool exists =
+        has_tap(window.across, x, TAPS_ACROSS) && has_tap(window.down, y, TAPS_DOWN);
+    const uint offset = exists ? WeightTaps::place(window, uint3(0, x, y)).z : 0;
+    const float value = float(weight[channel * window.params->other.outer + offset]);
+    if (within < CHANNELS) {
+      stage[4 * PITCH * tap + within] = value;
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);

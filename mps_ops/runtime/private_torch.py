@@ -15,6 +15,7 @@ OpOverload = torch._ops.OpOverload
 
 # And below the tracking of views: if stock returns one, autograd would forbid writing to it.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+_immediately_below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 _functorch_is_active = torch._C._are_functorch_transforms_active
 
@@ -44,7 +45,7 @@ def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
         if is_inference_mode_enabled() or forward_ad._current_level >= 0 or _functorch_is_active():
             return bare(*args)
         # It acts from its making to its end. `with` would add a tenth to the whole call.
-        guard = below_autograd()
+        guard = _immediately_below_autograd()
         try:
             return bare(*args)
         finally:

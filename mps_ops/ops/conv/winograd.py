@@ -73,13 +73,14 @@ class _Transform(ConvKernel):
         shape = ConvShape(2, channels, channels, 1, slide, slide._replace(size=9))
         return Sample(self.role, shape, self.dtype, self.epilogue, generator)
 
-    def _trial_of_planes(self, sample: Sample, planes: Tensor) -> Trial:
-        def plan_trial(plan: Plan, *specs: Spec) -> list[Spec]:
+    def _trial_of_planes(self, sample: Sample, operand: str, planes: Tensor) -> Trial:
+        def plan_trial(plan: Plan, spec: Spec) -> list[Spec]:
             out = plan.allocate(planes.shape, self.dtype)
-            self.launch(plan, sample.conv(list(specs), out=specs[0]), out)
+            # It stands in for the operands that this kernel does not bind.
+            self.launch(plan, sample.conv([spec, spec], out=spec), out)
             return [out]
 
-        return Trial(list(sample.operands.values()), plan_trial, [planes])
+        return Trial([sample.operands[operand]], plan_trial, [planes])
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class WeightTransform(_Transform):
             weight = weight.flip(2, 3).transpose(0, 1)
         planes = _on_both_sides(_OF_WEIGHT, weight).flatten(2).permute(2, 0, 1)
         return self._trial_of_planes(
-            sample, F.pad(planes if self.flag else planes.mT, (0, 3, 0, 3))
+            sample, "other", F.pad(planes if self.flag else planes.mT, (0, 3, 0, 3))
         )
 
 
@@ -114,7 +115,7 @@ class SourceTransform(_Transform):
         padded = F.pad(sample.operands["source"].double(), (0, 0, 1, 2, 1, 2))
         blocks = _on_both_sides(_OF_SOURCE, padded.unfold(1, 4, 2).unfold(2, 4, 2))
         planes = blocks.flatten(0, 2).flatten(2).permute(2, 0, 1)
-        return self._trial_of_planes(sample, F.pad(planes, (0, 16 - planes.shape[2])))
+        return self._trial_of_planes(sample, "source", F.pad(planes, (0, 16 - planes.shape[2])))
 
 
 @dataclass(frozen=True)
