@@ -18,14 +18,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chip", default="M1", help="off a Mac, the one to simulate")
     parser.add_argument("--for-each-tile", type=int, metavar="N", help="only N of each tile")
-    parser.add_argument("--without", metavar="FAMILY", help="leave this family out")
+    parser.add_argument(
+        "--without", metavar="WORD", help="leave out families with it in their name"
+    )
     options = parser.parse_args()
     mps_ops.sim.enable(options.chip)
     device = required_device()
     print(device.describe())
 
     failures = 0
-    for family in (each for each in FAMILIES if each.name != options.without):
+    for family in (each for each in FAMILIES if options.without not in each.name.split()):
         # The compiler comes with macOS, and needs no capable GPU.
         if obstacle := family.obstacle(dataclasses.replace(device, family=OLDEST_FAMILY)):
             print(f"{family.name}: skipped, as it {obstacle}")

@@ -52,7 +52,7 @@ jobs:
         run: python -m tools.compile_variants
       - name: Compile each tile as Metal 3.1, as on macOS 14
         if: ${{ !cancelled() && matrix.torch == '2.16.0' }}
-        run: python -m tools.compile_variants --for-each-tile 6 --without "MPP GEMM"
+        run: python -m tools.compile_variants --for-each-tile 6 --without MPP
         env:
           PYTORCH_MPS_METAL_VERSION: "3.1"
       - name: Run the families that this GPU supports
