@@ -84,7 +84,7 @@ def names(launches):
 def planned_conv(text, device, role=Role.FORWARD, dtype=torch.float16, config=None):
     """The plan for a channels_last convolution of any size, without running it."""
     shape = parse_conv(text)
-    empty = (torch.empty(shape.of(name), dtype=dtype, device="meta") for name in role.value[:2])
+    empty = (torch.empty(shape.of(name), dtype=dtype, device="meta") for name in role.operands)
     specs = (Spec.of(each.to(memory_format=torch.channels_last), i) for i, each in enumerate(empty))
     plan = Plan(device, 2, variant_of(config))
     OPERATORS[f"_conv_{role}"].plan(plan, *Call.on(role, shape, *specs)[1:])

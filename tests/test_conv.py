@@ -94,9 +94,9 @@ def test_channels_last_is_one_launch_with_the_whole_epilogue(dtype):
     assert [(each.op, each.flops) for each in ahead] == [("conv2d", 2 * 2 * 63 * 24 * 144)]
     assert [each.op for each in back] == [
         "activation_grad",
-        "sum",
         "conv_transpose2d",
         "conv2d_weight_grad",
+        "sum",
     ]
 
 

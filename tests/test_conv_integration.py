@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,6 +74,24 @@ def test_an_output_may_be_changed_in_place(name, x, w, device):
     assert w.grad.any()
 
 
+@pytest.mark.parametrize("device", ["mps", "cpu"])
+@pytest.mark.parametrize("activation", ["none", "relu"])
+def test_a_residuals_gradient_is_no_alias_of_the_upstream_one(activation, device):
+    x, w, upstream = (torch.ones(each, 8, 1, 1, device=device) for each in (1, 8, 1))
+    residual = torch.ones_like(x, requires_grad=True)
+    for _ in range(3):
+        functional.conv2d(x, w, residual=residual, activation=activation).backward(upstream)
+    assert residual.grad.unique().tolist() == [3]
+    assert upstream.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_numpy_integers_and_short_tuples(name):
+    x, w = torch.randn(1, 2, 5, 5), torch.randn(2, 2, 2, 2)
+    ours = getattr(functional, name)(x, w, stride=numpy.int64(2), padding=(1,))
+    assert torch.equal(ours, getattr(F, name)(x, w, stride=2, padding=1))
+
+
 def test_autocast():
     x, w = image(2, 16, 9, 7), kernel(24, 16, 3, 3).requires_grad_()
     with torch.autocast("mps", torch.float16):
@@ -110,16 +129,38 @@ def test_compile_keeps_our_kernels_in_one_graph(backend):
     stock = small_model().double()
     model = mps_ops.convert(copy.deepcopy(stock).float().to("mps"), channels_last=True)
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
-    for size in 6, 9:
-        x = image(2, 8, size, size + 1, margin=0).requires_grad_()
+    for size, stance in (10, "default"), (13, "fail_on_recompile"):
+        x = image(2, 8, size, size + 5, margin=0).requires_grad_()
         precise = exact(x).requires_grad_()
-        with mps_ops.trace() as trace:
+        with mps_ops.trace() as trace, torch.compiler.set_stance(stance):
             out = compiled(x)
             (grad,) = torch.autograd.grad(out.sum(), x)
         expected = stock(precise)
         assert_matches(out, expected.detach())
         assert_matches(grad, torch.autograd.grad(expected.sum(), precise)[0])
         assert sum(each.kernel.startswith("conv_") for each in trace.launches) >= 8
+
+
+def test_symbolic_tracing():
+    stock, x = small_model(), torch.randn(2, 8, 6, 6)
+    traced = torch.fx.symbolic_trace(mps_ops.convert(copy.deepcopy(stock)))
+    torch.testing.assert_close(traced(x), stock(x))
+
+
+def test_a_patch_of_conv_forward_holds_before_or_after_conversion():
+    early, late = nn.Conv2d(1, 1, 1), mps_ops.nn.Conv2d(1, 1, 1)
+    early._conv_forward = late._conv_forward = lambda input, weight, bias: "patched"
+    assert type(mps_ops.convert(early)) is nn.Conv2d
+    assert late(None) == "patched"
+
+
+def test_tied_and_renamed_weights_are_saved_contiguous_too():
+    model = nn.Sequential(*(nn.Conv2d(4, 4, 3) for _ in range(3)))
+    model[1].weight = model[0].weight
+    mps_ops.convert(model, channels_last=True)
+    nn.utils.parametrizations.weight_norm(model[2])
+    assert all(map(torch.Tensor.is_contiguous, model.state_dict().values()))
+    assert not model[1].weight.is_contiguous()
 
 
 def test_an_exported_program_holds_public_names_only():

@@ -10,8 +10,8 @@ from support import fenced
 
 import mps_ops
 from mps_ops.cli import main
+from mps_ops.ops.conv import problem_of
 from mps_ops.ops.conv.call import Call
-from mps_ops.ops.convolution import problem_of
 from mps_ops.registry import choice, measurements, tiles
 from mps_ops.registry.conv_problems import Role
 from mps_ops.registry.reference_convs import parse_conv
@@ -33,7 +33,7 @@ def _few_tiles(monkeypatch):
 
 def problem(text, role=Role.FORWARD):
     shape = parse_conv(text)
-    specs = (Spec.of(torch.empty(shape.of(name), device="meta")) for name in role.value[:2])
+    specs = (Spec.of(torch.empty(shape.of(name), device="meta")) for name in role.operands)
     return problem_of(Call.on(role, shape, *specs))
 
 

@@ -13,10 +13,10 @@ import torch
 from benchmarks.nvidia.contenders import Contender, operands, our_candidates, require_right
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import time_all
+from mps_ops.ops.conv import problem_of
 from mps_ops.ops.conv.call import Call
 from mps_ops.ops.conv.reference import convolve, convolve_exactly
 from mps_ops.ops.conv.trial import unit_scale
-from mps_ops.ops.convolution import problem_of
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry.choice import candidates_for
 from mps_ops.registry.conv_problems import ConvShape, Role
@@ -35,7 +35,7 @@ def _times(shape: ConvShape, role: Role = Role.FORWARD) -> Times:
         (torch.randn(shape.of(name), device="cuda") * scale).to(
             torch.half, memory_format=torch.channels_last
         )
-        for name, scale in zip(role.value, (1, unit_scale(role, shape)), strict=False)
+        for name, scale in zip(role.operands, (1, unit_scale(role, shape)), strict=True)
     )
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):
         expected = convolve_exactly(role, shape, source, other)

@@ -10,8 +10,8 @@ import torch
 
 from mps_ops.cli.machine import CannotRun
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.ops.conv import problem_of
 from mps_ops.ops.conv.call import Call
-from mps_ops.ops.convolution import problem_of
 from mps_ops.registry.choice import read_problem
 from mps_ops.registry.conv_problems import ConvShape, Role
 from mps_ops.registry.problems import GemmProblem

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from mps_ops.nn import weight_layout
 from mps_ops.nn.modules import REPLACEMENTS
-from mps_ops.nn.weight_layout import WeightLayout
 from mps_ops.runtime import settings
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -36,9 +36,8 @@ def convert(
         else:
             module.__class__ = REPLACEMENTS[type(module)]
             converted += 1
-    for module in model.modules() if channels_last else ():
-        if isinstance(module, WeightLayout) and id(module) not in skipped:
-            module._move_weight_to_channels_last()
+    if channels_last:
+        weight_layout.move(module for module in model.modules() if id(module) not in skipped)
     settings.debug(settings.LAUNCHES, f"convert changed {converted} layers")
     return model
 
@@ -49,8 +48,7 @@ def revert(model: Model) -> Model:
     originals = {ours: stock for stock, ours in REPLACEMENTS.items()}
     for module in model.modules():
         if type(module) in originals:
-            if isinstance(module, WeightLayout):
-                module._move_weight_back()
+            weight_layout.move_back(module)
             module.__class__ = originals[type(module)]
     return model
 
@@ -78,7 +76,7 @@ def _skipped_modules(model: torch.nn.Module, skip: list[Skip]) -> set[int]:
 def _obstacle(module: torch.nn.Module) -> str | None:
     if type(module) not in REPLACEMENTS:
         return f"it is a subclass, {type(module).__name__}"
-    if "forward" in vars(module):
+    if vars(module).keys() & {"forward", "_conv_forward"}:
         return "its forward has been replaced"
     for parameter in module.parameters(recurse=False):
         if type(parameter) is not torch.nn.Parameter or parameter.layout != torch.strided:

@@ -1,4 +1,4 @@
-"""Each class keeps its parent's name and state, and changes forward."""
+"""Each class keeps its parent's name and state, and changes how it computes."""
 
 import torch
 import torch.nn.functional as F
@@ -26,31 +26,30 @@ class Linear(torch.nn.Linear):
         return _cautious_linear(input, self.weight, self.bias, None, "none")
 
 
-def _convolve(layer: torch.nn.Conv1d | torch.nn.Conv2d, input: Tensor, spatial_axes: int) -> Tensor:
+def _convolve(
+    layer: torch.nn.Conv1d | torch.nn.Conv2d, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """In place of _conv_forward, so that a patch of that method still takes effect."""
     padding = layer.padding
     if layer.padding_mode != "zeros":
         input = F.pad(input, private_torch.padding_for_pad(layer), mode=layer.padding_mode)
         padding = "valid"
     window = layer.stride, padding, layer.dilation, layer.groups
-    return conv_entry.forward(spatial_axes, input, layer.weight, layer.bias, *window, cautious=True)
+    return conv_entry.forward(len(layer.kernel_size), input, weight, bias, *window, cautious=True)
 
 
 class Conv1d(torch.nn.Conv1d):
     """torch.nn.Conv1d on our kernels."""
 
     __module__ = "mps_ops.nn"
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _convolve(self, input, 1)
+    _conv_forward = _convolve
 
 
 class Conv2d(torch.nn.Conv2d, WeightLayout):
     """torch.nn.Conv2d on our kernels."""
 
     __module__ = "mps_ops.nn"
-
-    def forward(self, input: Tensor) -> Tensor:
-        return _convolve(self, input, 2)
+    _conv_forward = _convolve
 
 
 class ConvTranspose2d(torch.nn.ConvTranspose2d, WeightLayout):

@@ -1,5 +1,6 @@
 """What convert(channels_last=True) does to a layer."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,19 +13,36 @@ class WeightLayout(torch.nn.Module):
 
     _weight_is_moved = False
 
-    def _move_weight_to_channels_last(self) -> None:
-        weight = dict(self.named_parameters(recurse=False)).get("weight")  # or a hook computes it
-        if weight is not None and not is_channels_last(weight):
-            weight.data = weight.data.to(memory_format=torch.channels_last)
-            self._weight_is_moved = True
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        known = len(kwargs.get("destination") or ())
+        state = super().state_dict(*args, **kwargs)
+        if self._weight_is_moved and not kwargs.get("keep_vars"):
+            # Under any name: a later weight_norm renames it.
+            for key in list(state)[known:]:
+                if isinstance(state[key], torch.Tensor):
+                    state[key] = state[key].contiguous()
+        return state
 
-    def _move_weight_back(self) -> None:
-        weight = dict(self.named_parameters(recurse=False)).get("weight")
-        if vars(self).pop("_weight_is_moved", False) and weight is not None:
-            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        key = f"{prefix}weight"
-        if self._weight_is_moved and not keep_vars and key in destination:
-            destination[key] = destination[key].contiguous()
+def _own_weight(layer: torch.nn.Module) -> torch.Tensor | None:
+    """None where a hook computes it."""
+    return dict(layer.named_parameters(recurse=False)).get("weight")
+
+
+def move(modules: Iterable[torch.nn.Module]) -> None:
+    weights = {each: _own_weight(each) for each in modules if isinstance(each, WeightLayout)}
+    # All are chosen before any is moved, as they may be tied.
+    chosen = {
+        layer: each
+        for layer, each in weights.items()
+        if each is not None and not is_channels_last(each)
+    }
+    for layer, weight in chosen.items():
+        weight.data = weight.data.to(memory_format=torch.channels_last)
+        layer._weight_is_moved = True
+
+
+def move_back(layer: torch.nn.Module) -> None:
+    weight = _own_weight(layer)
+    if vars(layer).pop("_weight_is_moved", False) and weight is not None:
+        weight.data = weight.data.clone(memory_format=torch.contiguous_format)

@@ -114,11 +114,19 @@ activation_grad = _OPERATOR.register()
 
 
 def grad_before_activation(
-    grad: Tensor | None, grad_preactivation: Tensor | None, point: Tensor | None, activation: str
+    grad: Tensor | None,
+    grad_preactivation: Tensor | None,
+    point: Tensor | None,
+    activation: str,
+    innermost: int = -1,
 ) -> Tensor | None:
-    """From the gradients of a fused operator's two outputs. `point` is where to differentiate."""
+    """From the gradients of a fused operator's two outputs. `point` is where to differentiate.
+
+    It is never a mere view of them, which autograd would take for fresh, and accumulate into.
+    """
     if grad is not None and point is not None:
-        grad = activation_grad(grad, point, activation, 1)
+        grad, point = grad.movedim(innermost, -1), point.movedim(innermost, -1)
+        grad = activation_grad(grad, point, activation, 1).movedim(-1, innermost)
     if grad is None or grad_preactivation is None:
         return grad_preactivation if grad is None else grad
     return grad + grad_preactivation

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mps_ops.ops import convolution
-from mps_ops.ops.conv.call import Call, require_ranks
-from mps_ops.ops.convolution import listed
+from mps_ops.ops.conv.call import Call, listed, require_ranks
 from mps_ops.registry.conv_problems import Role
 from mps_ops.runtime.private_torch import fast_call
 
@@ -31,10 +30,15 @@ def transposed(
     dilation: Sizes,
     cautious: bool = False,
 ) -> Tensor:
-    arguments = input, weight, bias, stride, padding, output_padding, groups, dilation
+    stride, padding, output_padding, dilation = map(
+        listed, (stride, padding, output_padding, dilation)
+    )
     if not cautious or torch.compiler.is_exporting():
-        return _conv_transpose2d(*arguments)
-    return _transposed(*convolution.transposed_call(*arguments)._replace(cautious=True)[1:])
+        return _conv_transpose2d(
+            input, weight, bias, stride, padding, output_padding, groups, dilation
+        )
+    call = Call(Role.TRANSPOSED, input, weight, bias, stride, padding, dilation, groups)
+    return _transposed(*call._replace(output_padding=output_padding, cautious=True)[1:])
 
 
 def forward(
@@ -51,11 +55,12 @@ def forward(
     cautious: bool = False,
 ) -> Tensor:
     label = f"conv{spatial_axes}d"
-    if weight.dim() != spatial_axes + 2:
+    if isinstance(weight, Tensor) and weight.dim() != spatial_axes + 2:  # or it is torch.fx's proxy
         require_ranks(label, input, weight, spatial_axes)
     stride, dilation = listed(stride), listed(dilation)
     if isinstance(padding, str):
-        padding, extra = _named_padding(label, padding, weight.shape[2:], stride, dilation)
+        window = [weight.shape[2 + axis] for axis in range(spatial_axes)]
+        padding, extra = _named_padding(label, padding, window, stride, dilation)
     else:
         padding, extra = listed(padding), [0]
     arguments = input, weight, bias, stride, padding, dilation, groups, residual, activation
@@ -78,8 +83,8 @@ def _named_padding(
             f"{label}: padding='same' is not supported for strided convolutions, "
             f"and the stride is {tuple(stride)}"
         )
-    spacings = [*dilation, *dilation]
-    totals = [max(each * (taps - 1), 0) for each, taps in zip(spacings, window, strict=False)]
+    spacings = [*dilation, *dilation, 1, 1]  # the operator refuses a bad dilation
+    totals = [abs(each) * (taps - 1) for each, taps in zip(spacings, window, strict=False)]
     return [total // 2 for total in totals], [total % 2 for total in totals]
 
 

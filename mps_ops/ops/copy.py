@@ -1,5 +1,6 @@
 """Dense copies, for the few layouts that a kernel cannot read in place."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,29 +87,36 @@ def dense_copy(plan: Plan, source: Spec) -> Spec:
 
 
 def _plan(plan: Plan, out: Spec, source: Spec) -> None:
-    columns, rows, *batch = merge_axes(source.shape, source.strides) + [Axis(1, (0,))] * 2
-    kernel: Kernel
-    if rows.strides == (1,) and min(rows.size, columns.size) >= _LEAST_SIDE_TO_TILE:
-        across, down = (-(-axis.size // _TILE_SIDE) for axis in (columns, rows))
-        kernel = TransposeKernel(out.dtype)
-        groups = across * down * (out.numel // (rows.size * columns.size))
-        packed = parameters.pack(
-            "transpose.metal",
-            "TransposeParams",
-            rows=rows.size,
-            columns=columns.size,
-            column_stride=columns.strides[0],
-            tiles_across=parameters.divisor(across),
-            tiles_down=parameters.divisor(down),
-            batch=strided_axes(
-                [each.size for each in batch[::-1]], [each.strides[0] for each in batch[::-1]]
-            ),
-        )
-    else:
-        kernel, groups = CopyKernel(out.dtype), -(-out.numel // _THREADS)
-        axes = strided_axes(source.shape, source.strides)
-        packed = parameters.pack("copy.metal", "CopyParams", count=out.numel, source=axes)
-    plan.launch(kernel, [source, out], packed, groups=(groups, 1, 1), group_size=_THREADS)
+    axes = merge_axes(source.shape, source.strides)
+    sides = [axis.size for axis in axes[:2]]
+    if len(axes) > 1 and axes[1].strides == (1,) and min(sides) >= _LEAST_SIDE_TO_TILE:
+        _launch_transpose(plan, out, source, *axes)
+        return
+    strided = strided_axes(source.shape, source.strides)
+    packed = parameters.pack("copy.metal", "CopyParams", count=out.numel, source=strided)
+    groups = (-(-out.numel // _THREADS), 1, 1)
+    plan.launch(CopyKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS)
+
+
+def _launch_transpose(
+    plan: Plan, out: Spec, source: Spec, columns: Axis, rows: Axis, *batch: Axis
+) -> None:
+    across, down = (-(-axis.size // _TILE_SIDE) for axis in (columns, rows))
+    sizes = [axis.size for axis in reversed(batch)]
+    packed = parameters.pack(
+        "transpose.metal",
+        "TransposeParams",
+        rows=rows.size,
+        columns=columns.size,
+        column_stride=columns.strides[0],
+        tiles_across=parameters.divisor(across),
+        tiles_down=parameters.divisor(down),
+        batch=strided_axes(sizes, [axis.strides[0] for axis in reversed(batch)]),
+    )
+    groups = (across * down * math.prod(sizes), 1, 1)
+    plan.launch(
+        TransposeKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS
+    )
 
 
 class _Dense(torch.autograd.Function):

@@ -9,11 +9,15 @@ from mps_ops.registry.problems import GemmProblem
 
 
 class Role(enum.Enum):
-    """Each of input, weight and output follows from the other two: (source, other, result)."""
+    """Each of input, weight and output follows from the other two."""
 
     FORWARD = ("input", "weight", "output")
     TRANSPOSED = ("output", "weight", "input")
     WEIGHT_GRAD = ("input", "output", "weight")
+
+    def __init__(self, source: str, other: str, result: str) -> None:
+        self.source, self.other, self.result = source, other, result
+        self.operands = source, other
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -74,6 +78,12 @@ class ConvShape(NamedTuple):
     def slides(self) -> tuple[Slide, Slide]:
         return self.down, self.across
 
+    def slides_in(self, role: Role) -> tuple[Slide, Slide]:
+        """As a kernel meets them."""
+        if role is Role.TRANSPOSED:
+            return self.down.largest_phase(), self.across.largest_phase()
+        return self.slides
+
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.of("output")) * math.prod(self.of("weight")[1:])
@@ -118,11 +128,7 @@ class ConvProblem(GemmProblem):
 
     @property
     def slides(self) -> tuple[Slide, Slide]:
-        """As a kernel meets them."""
-        down, across = self.shape.slides
-        if self.role is Role.TRANSPOSED:
-            return down.largest_phase(), across.largest_phase()
-        return down, across
+        return self.shape.slides_in(self.role)
 
     @property
     def orientation(self) -> str:

@@ -15,7 +15,13 @@ DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _DEVICES = {0: torch.device("cpu"), 1: torch.device("cuda"), 13: torch.device("mps")}
 
 _PREFIXES = {"OptionalType": "?", "ListType": "["}
-_LETTERS = {"TensorType": "T", "StringType": "s", "IntType": "i", "BoolType": "b"}
+_LETTERS = {
+    "TensorType": "T",
+    "StringType": "s",
+    "IntType": "i",
+    "SymIntType": "i",
+    "BoolType": "b",
+}
 
 
 def kind_of(schema_type: Any) -> str:

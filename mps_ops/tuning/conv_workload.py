@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mps_ops.ops.conv import problem_of
 from mps_ops.ops.conv.call import Call
 from mps_ops.ops.conv.reference import convolve_exactly
 from mps_ops.ops.conv.trial import unit_scale
-from mps_ops.ops.convolution import PRIVATE, problem_of
+from mps_ops.ops.convolution import PRIVATE
 from mps_ops.registry.choice import candidates_for
 from mps_ops.registry.configs import Config
 from mps_ops.registry.conv_problems import ConvProblem, Role
@@ -80,8 +81,8 @@ class ConvWorkload(Workload):
 
     def _sample(self, whole: Tensor) -> Tensor:
         role = self.problem.role
-        whole = whole.expand(self.problem.shape.of(role.value[2]))
-        groups = (self._group(whole, role.value[2], group) for group in self._groups)
+        whole = whole.expand(self.problem.shape.of(role.result))
+        groups = (self._group(whole, role.result, group) for group in self._groups)
         return torch.stack([self._some_channels(each, _AXES[role][3]) for each in groups])
 
     def _expected_sums(self) -> Tensor:
@@ -90,8 +91,8 @@ class ConvWorkload(Workload):
     def _sums_of(self, group: int) -> Tensor:
         role = self.problem.role
         in_source, in_other, kept, _ = _AXES[role]
-        source = self._group(self.operands["source"], role.value[0], group)
-        other = self._some_channels(self._group(self.operands["other"], role.value[1], group), kept)
+        source = self._group(self.operands["source"], role.source, group)
+        other = self._some_channels(self._group(self.operands["other"], role.other, group), kept)
         # The channels are read off the tensors, but for the shape of a weight's gradient.
         shape = self.problem.shape._replace(
             groups=1, channels=source.shape[1], filters=other.shape[1]

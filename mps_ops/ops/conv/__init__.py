@@ -12,12 +12,13 @@ from mps_ops.ops.conv.sweeps import require_modest_window
 from mps_ops.ops.conv.winograd import try_winograd
 from mps_ops.ops.gemm import try_config
 from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.ops.operator import require_metal_type
 from mps_ops.registry.choice import choose
 from mps_ops.registry.configs import Config
 from mps_ops.registry.conv_configs import DepthwiseConfig, WinogradConfig
 from mps_ops.registry.conv_problems import ConvProblem, Role
 from mps_ops.runtime.plan import Plan, Unsupported
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.spec import LARGEST_ALIGNMENT, Spec, dense_strides
 
 
 def plan_conv(plan: Plan, call: Call, out: Spec, preactivation: Spec | None = None) -> None:
@@ -47,14 +48,20 @@ def read_conv(conv: Conv) -> tuple[ConvProblem, Gemm | None]:
         gemm = gemm.with_one_row_if_possible()
         return ConvProblem(**vars(gemm.problem), **facts, is_plain=True), gemm
 
-    slides, batch = shape.slides, shape.groups
-    if role is Role.TRANSPOSED:
-        batch *= shape.down.phases * shape.across.phases
-        slides = shape.down.largest_phase(), shape.across.largest_phase()
+    slides = shape.slides_in(role)
+    phases = shape.down.phases * shape.across.phases if role is Role.TRANSPOSED else 1
     pixels = shape.images * math.prod(each.outputs for each in slides)
     taps = conv.channels * math.prod(each.taps for each in slides)
     m, k = (taps, pixels) if role is Role.WEIGHT_GRAD else (pixels, taps)
-    a, b = conv.for_implicit_gemm(as_if_copied).layouts()
-    return ConvProblem(
-        m, conv.columns, k, batch, conv.source.dtype, a, b, conv.epilogue, **facts
-    ), None
+    layouts = conv.for_implicit_gemm(as_if_copied).layouts()
+    sizes = m, conv.columns, k, shape.groups * phases
+    return ConvProblem(*sizes, conv.source.dtype, *layouts, conv.epilogue, **facts), None
+
+
+def problem_of(call: Call) -> ConvProblem:
+    """Its tensors are Specs."""
+    shape = call.result_shape()
+    require_metal_type(call.source.dtype)
+    strides = dense_strides(shape, call.result_is_channels_last())
+    out = call.source._replace(shape=shape, strides=strides, alignment=LARGEST_ALIGNMENT)
+    return read_conv(Conv.of(call, out))[0]

@@ -18,7 +18,7 @@ LABELS = {
 SCHEMA = (
     "(Tensor source, Tensor other, Tensor? bias, int[] stride, int[] padding, int[] dilation, "
     "int groups, Tensor? residual, str activation, int[] output_padding, int[] extra_padding, "
-    "int[] window, bool? channels_last, bool cautious)"
+    "SymInt[] result_sizes, bool? channels_last, bool cautious)"
 )
 
 
@@ -37,7 +37,7 @@ class Call(NamedTuple):
     activation: str = "none"
     output_padding: Sequence[int] = (0,)
     extra_padding: Sequence[int] = (0,)  # at the far end alone; may be negative
-    window: Sequence[int] = ()  # for a weight's gradient
+    result_sizes: Sequence[int] = ()  # a gradient's spatial ones, which a stride leaves open
     channels_last: bool | None = None  # for the result. By default, as stock decides
     cautious: bool = False  # see plan_gemm
 
@@ -45,17 +45,15 @@ class Call(NamedTuple):
     def on(cls, role: Role, shape: ConvShape, source: Any, other: Any, axes: int = 2) -> "Call":
         """The call that gives this role's result exactly the shape that `shape` has for it."""
         slides = shape.slides[-axes:]
-        _, taps, stride, dilation, padding, _ = zip(*slides, strict=True)
-        unreached = [each.travel % each.stride for each in slides]
+        _, _, stride, dilation, padding, _ = zip(*slides, strict=True)
         return cls(role, source, other, None, stride, padding, dilation, shape.groups)._replace(
-            output_padding=unreached if role is Role.TRANSPOSED else (0,),
             extra_padding=[each.after - each.before for each in slides],
-            window=taps if role is Role.WEIGHT_GRAD else (),
+            result_sizes=() if role is Role.FORWARD else shape.of(role.result)[-axes:],
         )
 
     @property
     def spatial_axes(self) -> int:
-        return len(self.window) or len(self.other.shape) - 2
+        return len(self.result_sizes) or len(self.other.shape) - 2
 
     @property
     def label(self) -> str:
@@ -68,7 +66,7 @@ class Call(NamedTuple):
 
     def result_shape(self) -> tuple[int, ...]:
         """Raises on bad arguments."""
-        first, channels, *spatial = self.conv_shape().of(self.role.value[2])
+        first, channels, *spatial = self.conv_shape().of(self.role.result)
         is_unbatched = len(self.source.shape) == self.spatial_axes + 1
         leading = [] if is_unbatched and self.role is not Role.WEIGHT_GRAD else [first]
         shape = (*leading, channels, *spatial[-self.spatial_axes :])
@@ -87,7 +85,7 @@ class Call(NamedTuple):
         images, channels, *sizes = self._in_four_axes(self.source.shape)
         if self.role is Role.WEIGHT_GRAD:
             filters = self._in_four_axes(self.other.shape)[1]
-            slides = self._slides(sizes, [1, *self.window][-2:])
+            slides = self._slides(sizes, [1, *self.result_sizes][-2:])
             return ConvShape(images, channels, filters, self.groups, *slides)
 
         filters, per_group, *taps = self._in_four_axes(self.other.shape)
@@ -120,6 +118,8 @@ class Call(NamedTuple):
             )
             if self.role is not Role.TRANSPOSED:
                 return forward
+            if self.result_sizes:
+                return forward._replace(size=[1, *self.result_sizes][axis - 2])
             if output_paddings[axis] >= max(stride, dilation):
                 raise self._error(
                     f"output padding must be smaller than either stride or dilation, but they are "
@@ -166,6 +166,10 @@ class Call(NamedTuple):
 
     def _error(self, why: str) -> RuntimeError:
         return _error(self.label, self.source, self.other, why)
+
+
+def listed(values: Any) -> Sequence[int]:
+    return values if isinstance(values, list | tuple) else [values]
 
 
 def require_ranks(label: str, input: Operand, weight: Operand, spatial_axes: int) -> None:

@@ -14,7 +14,7 @@ def reference(call: Call) -> tuple[Tensor, Tensor]:
     shape = call.conv_shape()
     source, other = (
         _viewed(tensor, shape.of(name))
-        for tensor, name in zip((call.source, call.other), call.role.value, strict=False)
+        for tensor, name in zip((call.source, call.other), call.role.operands, strict=True)
     )
     summed = _viewed(convolve(call.role, shape, source, other, call.bias), call.result_shape())
     if call.residual is not None:
@@ -32,7 +32,7 @@ def convolve(
     """Stock pads both ends alike. So we pad the rest by hand, or trim what it gives."""
     _, _, stride, dilation, padding, _ = zip(*shape.slides, strict=True)
     even = [each._replace(after=each.before) for each in shape.slides]
-    _, _, height, width = shape.of(role.value[2])
+    _, _, height, width = shape.of(role.result)
     if role is Role.TRANSPOSED:
         unreached = [
             max(each.travel - (outputs - 1) * each.stride, 0)

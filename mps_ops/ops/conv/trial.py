@@ -22,7 +22,7 @@ def in_bhwc(shape: ConvShape, operand: str) -> tuple[int, int, int, int]:
 
 def unit_scale(role: Role, shape: ConvShape) -> float:
     """For the other operand, to make results of order 1."""
-    products_for_each = shape.flops / 2 / max(torch.Size(shape.of(role.value[2])).numel(), 1)
+    products_for_each = shape.flops / 2 / max(torch.Size(shape.of(role.result)).numel(), 1)
     return float(max(products_for_each, 1) ** -0.5)
 
 

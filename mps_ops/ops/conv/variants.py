@@ -50,6 +50,8 @@ def implicit(family_tiles: Sequence[Config]) -> Callable[[torch.dtype], Iterator
 
 
 class _Gathered(GemmProblem):
+    """All that a tile needs to know of a convolution."""
+
     gathers = True
 
 

@@ -140,7 +140,7 @@ def _on_both_sides(rows: Sequence[Sequence[float]], blocks: Tensor) -> Tensor:
 
 
 def _blocks(conv: Conv) -> tuple[int, int]:
-    _, _, height, width = conv.shape.of(conv.role.value[2])
+    _, _, height, width = conv.shape.of(conv.role.result)
     return -(-height // 2), -(-width // 2)
 
 
