@@ -105,12 +105,9 @@ IMPLICIT_TILES = (
     SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
     SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
     SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
-    SimdgroupConfig(128, 8, 64, 4, 1, prefetch=True),
     SimdgroupConfig(96, 96, 32, 2, 2, prefetch=True),
     SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
-    SimdgroupConfig(128, 8, 64, 2, 1),
     SimdgroupConfig(192, 8, 64, 4, 1),
-    SimdgroupConfig(256, 8, 32, 4, 1, prefetch=True),
     SimdgroupConfig(64, 64, 8, 2, 2),
 )
 
@@ -122,7 +119,6 @@ DEPTHWISE_TILES = (
     DepthwiseConfig(1, 7),
     DepthwiseConfig(2, 7),
     DepthwiseConfig(4, 4),
-    DepthwiseConfig(4, 2),
 )
 
 WINOGRAD = WinogradConfig.on(SQUARE)
