@@ -107,6 +107,9 @@ const at::Generator& default_generator() {
 
 // torch looks this class up by its name.
 struct MPSHooks final : at::MPSHooksInterface {
+  // Older releases of torch pass an empty struct.
+  explicit MPSHooks(auto&&...) {}
+
   bool hasMPS() const override {
     return true;
   }
