@@ -124,7 +124,9 @@ def grad_before_activation(
 
     It is never a mere view of them, which autograd would take for fresh, and accumulate into.
     """
-    if grad is not None and point is not None:
+    if grad is not None and point is not None and innermost == -1:
+        grad = activation_grad(grad, point, activation, 1)
+    elif grad is not None and point is not None:
         grad, point = grad.movedim(innermost, -1), point.movedim(innermost, -1)
         grad = activation_grad(grad, point, activation, 1).movedim(-1, innermost)
     if grad is None or grad_preactivation is None:

@@ -1,10 +1,12 @@
 """Folds tensors' axes into as few as their strides allow."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mps_ops.codegen import parameters
 from mps_ops.runtime.plan import Unsupported
+from mps_ops.runtime.spec import Spec
 
 
 class Axis(NamedTuple):
@@ -23,6 +25,18 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
         else:
             axes.append(Axis(size, tuple(steps)))
     return axes
+
+
+def merged(tensor: Spec, start: int, end: int) -> Spec | None:
+    """With these axes as one, if their strides allow it."""
+    shape, strides = tensor.shape, tensor.strides
+    axes = merge_axes(shape[start:end], strides[start:end])
+    if len(axes) > 1:
+        return None
+    return tensor._replace(
+        shape=(*shape[:start], math.prod(shape[start:end]), *shape[end:]),
+        strides=(*strides[:start], axes[0].strides[0] if axes else 0, *strides[end:]),
+    )
 
 
 def require_few_axes(axes: Sequence[Axis], limit: int) -> None:

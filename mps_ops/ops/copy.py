@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.axes import Axis, merge_axes, strided_axes
+from mps_ops.ops.axes import Axis, merge_axes, merged, strided_axes
 from mps_ops.ops.operator import Operator
 from mps_ops.ops.samples import fenced_sample
 from mps_ops.runtime import private_torch
@@ -68,15 +68,9 @@ def _trial(source: Tensor) -> Trial:
 
 def as_matrix(plan: Plan, tensor: Spec) -> Spec:
     """The tensor with its leading axes as one. It is copied only if their strides demand it."""
-    rows = merge_axes(tensor.shape[:-1], tensor.strides[:-1])
-    columns = tensor.shape[-1]
     if tensor.numel == 0:
-        return tensor._replace(shape=(0, columns), strides=(0, 0))
-    if len(rows) > 1:
-        return as_matrix(plan, dense_copy(plan, tensor))
-    row_stride = rows[0].strides[0] if rows else 0
-    shape = (tensor.numel // columns, columns)
-    return tensor._replace(shape=shape, strides=(row_stride, tensor.strides[-1]))
+        return tensor._replace(shape=(0, tensor.shape[-1]), strides=(0, 0))
+    return merged(tensor, 0, -1) or as_matrix(plan, dense_copy(plan, tensor))
 
 
 def dense_copy(plan: Plan, source: Spec) -> Spec:

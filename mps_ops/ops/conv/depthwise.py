@@ -1,7 +1,7 @@
 """Convolutions with one channel and one filter in each group."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -136,9 +136,8 @@ def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: Config) 
     if not is_grad:
         kernel.launch(plan, conv)
         return True
-    slices = plan.allocate((_slice_count(plan, problem, config), conv.out.numel), torch.float32)
-    out = conv.out._replace(slot=slices.slot, dtype=slices.dtype)
-    kernel.launch_slices(plan, replace(conv, out=out), slices.shape[0])
+    partial, slices = conv.into_slices(plan, _slice_count(plan, problem, config))
+    kernel.launch_slices(plan, partial, slices.shape[0])
     sum_slices(plan, conv.out, slices)
     return True
 

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
+
 from mps_ops.codegen import parameters
-from mps_ops.ops.axes import merge_axes
+from mps_ops.ops.axes import merged
 from mps_ops.ops.conv.call import Call
 from mps_ops.ops.conv.sweeps import Sweeps
 from mps_ops.ops.gemm.geometry import MatrixStrides, layout_and_pitch
 from mps_ops.registry.conv_problems import ConvShape, Role, Slide
 from mps_ops.registry.problems import VECTOR_BYTES, Epilogue, OperandLayout
+from mps_ops.runtime.plan import Plan
 from mps_ops.runtime.spec import LARGEST_ALIGNMENT, Spec, dense_strides
 
 FEW_CHANNELS = 4  # so few are gathered one by one in any layout
@@ -83,6 +86,12 @@ class Conv:
             addends_in_pairs=bool(addends) and in_pairs,
         )
 
+    def into_slices(self, plan: Plan, count: int) -> tuple["Conv", Spec]:
+        """The same sums with no epilogue, as the first of `count` float32 slices; and those."""
+        slices = plan.allocate((count, self.out.numel), torch.float32)
+        out = self.out._replace(slot=slices.slot, dtype=slices.dtype)
+        return Conv(self.role, self.shape, self.source, self.other, out), slices
+
     def with_channels_adjacent(self, copy: Copy) -> "Conv":
         """In the source; and in the gradient, where that is the other operand."""
 
@@ -102,9 +111,9 @@ class Conv:
 
     def _depth_stride(self) -> int | None:
         """Of the other operand, if its summed axes can be read as one."""
-        summed = slice(0, 3) if self.role is Role.WEIGHT_GRAD else slice(1, 4)
-        axes = merge_axes(self.other.shape[summed], self.other.strides[summed])
-        return None if len(axes) > 1 else sum(axis.strides[0] for axis in axes)
+        first = 0 if self.role is Role.WEIGHT_GRAD else 1
+        matrix = merged(self.other, first, first + 3)
+        return None if matrix is None else matrix.strides[first]
 
     def _with_taps_folded(self) -> "Conv":
         """A patch embedding's few channels become many, as the taps across are adjacent too."""

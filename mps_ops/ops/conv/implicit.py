@@ -1,7 +1,7 @@
 """Implicit GEMM, on either core, whole or split along k."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -131,9 +131,7 @@ def try_implicit(plan: Plan, conv: Conv, problem: ConvProblem, config: Config) -
     if not depth:
         kernel.launch(plan, conv, config)
         return True
-    slices = plan.allocate((-(-problem.k // depth), conv.out.numel), torch.float32)
-    out = conv.out._replace(slot=slices.slot, dtype=slices.dtype)
-    partial = replace(conv, out=out, bias=None, residual=None, preactivation=None)
+    partial, slices = conv.into_slices(plan, -(-problem.k // depth))
     kernel.launch(plan, partial, config, depth, slices.shape[0])
     if join:
         join.launch(plan, conv, slices, config)

@@ -1,8 +1,6 @@
 """A 1 x 1 convolution as a plain GEMM, in either layout and with no copy."""
 
-import math
-
-from mps_ops.ops.axes import merge_axes
+from mps_ops.ops.axes import merged
 from mps_ops.ops.conv.geometry import Conv
 from mps_ops.ops.gemm.geometry import Gemm
 from mps_ops.registry.conv_problems import Role
@@ -14,7 +12,7 @@ def as_gemm(conv: Conv) -> Gemm | None:
     if not conv.shape.is_pointwise:
         return None
     if conv.role is Role.WEIGHT_GRAD:
-        source, grad, out = _merged(conv.source, 0, 3), _merged(conv.other, 0, 3), _matrix(conv.out)
+        source, grad, out = merged(conv.source, 0, 3), merged(conv.other, 0, 3), _matrix(conv.out)
         return source and grad and Gemm.of(grad.transposed(), source, out)
 
     weight = _matrix(conv.other)
@@ -25,7 +23,7 @@ def as_gemm(conv: Conv) -> Gemm | None:
 
     # The output's pixels are adjacent, so they are the columns.
     source, planes, residual = (
-        each and _merged(each.permuted(0, 3, 1, 2), 2, 4)
+        each and merged(each.permuted(0, 3, 1, 2), 2, 4)
         for each in (conv.source, conv.out, conv.residual)
     )
     if source is None or planes is None or (conv.residual and residual is None):
@@ -38,15 +36,3 @@ def as_gemm(conv: Conv) -> Gemm | None:
 
 def _matrix(weight: Spec) -> Spec:
     return weight.permuted(0, 3)
-
-
-def _merged(tensor: Spec, start: int, end: int) -> Spec | None:
-    """With these axes as one, if their strides allow it."""
-    shape, strides = tensor.shape, tensor.strides
-    axes = merge_axes(shape[start:end], strides[start:end])
-    if len(axes) > 1:
-        return None
-    return tensor._replace(
-        shape=(*shape[:start], math.prod(shape[start:end]), *shape[end:]),
-        strides=(*strides[:start], axes[0].strides[0] if axes else 0, *strides[end:]),
-    )
