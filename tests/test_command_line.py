@@ -30,9 +30,14 @@ def test_doctor(capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["ok"]
     assert {"torch", "mps_ops", "python", "system"} == set(report["versions"])
+    more_than_three = {
+        **dict.fromkeys(("implicit GEMM", "MPP implicit GEMM", "depthwise"), 9),
+        **dict.fromkeys(("Winograd", "split-K", "copy"), 6),
+    }
     for family in report["families"]:
         assert family["name"] in printed.out
-        assert not family["checks"] if family["unavailable"] else len(family["checks"]) >= 3
+        expected = 0 if family["unavailable"] else more_than_three.get(family["name"], 3)
+        assert len(family["checks"]) == expected
 
 
 @needs_simulator

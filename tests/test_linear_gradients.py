@@ -211,3 +211,13 @@ def test_a_shared_gradient_is_not_overwritten(shape):
         linear(x, weights(5, 4), None, residual).backward(on_mps)
     assert torch.equal(on_mps.cpu(), upstream)
     assert torch.equal(residual.grad.cpu(), 2 * upstream.view(shape))
+
+
+@pytest.mark.parametrize(("columns", "lanes"), [(2**15 - 1, 8), (2**15 + 1, 1)])
+def test_a_wide_bias_gradient_on_both_sides_of_the_sums_threshold(columns, lanes):
+    bias, upstream = fenced(columns).requires_grad_(), fenced(3, columns)
+    out = torch.ops.mps_ops.linear(fenced(3, 2), weights(columns, 2), bias)
+    with mps_ops.trace() as trace:
+        out.backward(upstream)
+    assert [each.kernel for each in trace.launches] == [f"sum_float_to_float_lanes{lanes}"]
+    assert_matches(bias.grad, exact(upstream).sum(0))
