@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include <cstring>
 #include <iterator>
 
 namespace mps_ops {
@@ -78,6 +79,10 @@ void Call::read(const char* kind, StableIValue value) {
       CHECK_TORCH(torch_list_get_item(list, i, &item));
       read(kind + 1, item);
     }
+  } else if (*kind == 'f') {
+    double number = 0;
+    std::memcpy(&number, &value, sizeof(number));
+    floats_.push_back(static_cast<float>(number));
   } else {
     append(value);
   }

@@ -7,8 +7,8 @@
 
 namespace mps_ops {
 
-// One string for each argument: "T" tensor, "s" string, "i" integer, "b" bool, after any of the
-// prefixes "?" optional and "[" list.
+// One string for each argument: "T" tensor, "s" string, "i" integer, "b" bool, "f" float, after
+// any of the prefixes "?" optional and "[" list. A float stays out of the key, and goes to kernels.
 using Signature = std::vector<std::string>;
 
 // The arguments of one boxed call. A boxed kernel owns them, so this frees them.
@@ -20,11 +20,15 @@ class Call {
   Call& operator=(const Call&) = delete;
   ~Call();
 
-  // Everything that a plan may depend on, as 64-bit words. Also fills tensors().
+  // Everything that a plan may depend on, as 64-bit words. Also fills tensors() and floats().
   const std::string& read_key(int64_t operator_index, int64_t variant);
 
   std::vector<AtenTensorHandle>& tensors() {
     return tensors_;
+  }
+
+  const std::vector<float>& floats() const {
+    return floats_;
   }
 
   // Passes the arguments on to whoever reads the stack next.
@@ -42,6 +46,7 @@ class Call {
   const StableIValue* stack_;
   std::string key_;
   std::vector<AtenTensorHandle> tensors_;
+  std::vector<float> floats_;
 };
 
 }  // namespace mps_ops

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
 #include <exception>
 #include <stdexcept>
 
@@ -63,27 +64,45 @@ const Metal& metal() {
 struct Encoding {
   const Launch& launch;
   const std::vector<AtenTensorHandle>& slots;
+  const std::string& operands;
   std::exception_ptr error;
 };
 
-// Runs on torch's serial queue, so it must not allocate a tensor or call an operator.
-void encode(Kernel kernel, const Launch& launch, const std::vector<AtenTensorHandle>& slots) {
+void bind_bytes(Kernel kernel, unsigned index, const std::string& bytes) {
   const Metal& api = metal();
-  api.library.check(api.start_encoding(kernel), "starting an encoder");
-
-  unsigned index = 0;
-  for (const Slot slot : launch.buffers) {
-    api.library.check(api.set_arg_tensor(kernel, index, slots.at(slot)), "binding a tensor");
-    ++index;
-  }
-
-  const std::string& bytes = launch.parameters;
   if (api.set_arg_bytes != nullptr) {
     api.library.check(api.set_arg_bytes(kernel, index, bytes.data(), bytes.size()),
                       "binding parameters");
   } else {
     api.set_arg_method(kernel, index, bytes.data(), bytes.size());
   }
+}
+
+std::string operands_with(const Launch& launch, const std::vector<float>& floats) {
+  std::string bytes = launch.operands;
+  for (const auto& [index, offset] : launch.floats) {
+    std::memcpy(&bytes.at(offset), &floats.at(index), sizeof(float));
+  }
+  return bytes;
+}
+
+// Runs on torch's serial queue, so it must not allocate a tensor or call an operator.
+void encode(Kernel kernel, const Encoding& encoding) {
+  const Metal& api = metal();
+  const Launch& launch = encoding.launch;
+  api.library.check(api.start_encoding(kernel), "starting an encoder");
+
+  unsigned index = 0;
+  for (const Slot slot : launch.buffers) {
+    api.library.check(api.set_arg_tensor(kernel, index, encoding.slots.at(slot)),
+                      "binding a tensor");
+    ++index;
+  }
+  if (!encoding.operands.empty()) {
+    bind_bytes(kernel, index, encoding.operands);
+    ++index;
+  }
+  bind_bytes(kernel, index, launch.parameters);
 
   api.library.check(
       api.dispatch_array_with_group_size(kernel, launch.threads.data(), launch.threads.size(),
@@ -95,7 +114,7 @@ void encode(Kernel kernel, const Launch& launch, const std::vector<AtenTensorHan
 void encode_callback(Kernel kernel, void* context) {
   Encoding& encoding = *static_cast<Encoding*>(context);
   try {
-    encode(kernel, encoding.launch, encoding.slots);
+    encode(kernel, encoding);
   } catch (...) {
     encoding.error = std::current_exception();
   }
@@ -119,9 +138,11 @@ uintptr_t compile_kernel(const std::string& source, const std::string& name) {
   return reinterpret_cast<uintptr_t>(kernel);
 }
 
-void launch(const Launch& launch, const std::vector<AtenTensorHandle>& slots) {
+void launch(const Launch& launch, const std::vector<AtenTensorHandle>& slots,
+            const std::vector<float>& floats) {
   const Metal& api = metal();
-  Encoding encoding{launch, slots, nullptr};
+  const std::string operands = operands_with(launch, floats);
+  Encoding encoding{launch, slots, operands, nullptr};
 
   // torch.ops releases the GIL, and a kernel handle stores its encoder.
   const std::lock_guard lock(fork_safe_mutex<Metal>());

@@ -16,6 +16,7 @@ void use_metal_library(const std::string& path);
 // The kernel lives until the process ends.
 uintptr_t compile_kernel(const std::string& source, const std::string& name);
 
-void launch(const Launch& launch, const std::vector<AtenTensorOpaque*>& slots);
+void launch(const Launch& launch, const std::vector<AtenTensorOpaque*>& slots,
+            const std::vector<float>& floats);
 
 }  // namespace mps_ops

@@ -31,10 +31,13 @@ Plan to_plan(py::handle source) {
     read_field(item, "kernel", launch.kernel);
     read_field(item, "buffers", launch.buffers);
     read_field(item, "parameters", launch.parameters);
+    read_field(item, "operands", launch.operands);
+    read_field(item, "floats", launch.floats);
     read_field(item, "threads", launch.threads);
     read_field(item, "group_size", launch.group_size);
   }
   read_field(source, "results", plan.results);
+  read_field(source, "returns_list", plan.returns_list);
   read_field(source, "stock_operator", plan.stock_operator);
   read_field(source, "note", plan.note);
   return plan;

@@ -36,7 +36,8 @@ OwnedTensor allocate(const Allocation& allocation) {
 }
 
 // Returns the plan's allocations.
-std::vector<OwnedTensor> execute(const Plan& plan, std::vector<AtenTensorHandle>& slots) {
+std::vector<OwnedTensor> execute(const Plan& plan, Call& call) {
+  std::vector<AtenTensorHandle>& slots = call.tensors();
   std::vector<OwnedTensor> allocated;
   allocated.reserve(plan.allocations.size());
   for (const Allocation& allocation : plan.allocations) {
@@ -44,7 +45,7 @@ std::vector<OwnedTensor> execute(const Plan& plan, std::vector<AtenTensorHandle>
     slots.push_back(allocated.back().get());
   }
   for (const Launch& step : plan.launches) {
-    launch(step, slots);
+    launch(step, slots, call.floats());
   }
   return allocated;
 }
@@ -69,13 +70,23 @@ void run(size_t index, StableIValue* stack) {
       return;
     }
     first_allocation = call.tensors().size();
-    allocated = execute(*plan, call.tensors());
+    allocated = execute(*plan, call);
   }
 
   // The results overwrite the arguments, which are freed by now.
+  StableListHandle list = nullptr;
+  if (plan->returns_list) {
+    CHECK_TORCH(torch_new_list_reserve_size(plan->results.size(), &list));
+    stack[0] = reinterpret_cast<StableIValue>(list);
+  }
   for (size_t i = 0; i < plan->results.size(); ++i) {
     OwnedTensor& result = allocated.at(plan->results[i] - first_allocation);
-    stack[i] = reinterpret_cast<StableIValue>(result.release());
+    const auto value = reinterpret_cast<StableIValue>(result.release());
+    if (list != nullptr) {
+      CHECK_TORCH(torch_list_push_back(list, value));
+    } else {
+      stack[i] = value;
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace mps_ops {
@@ -21,7 +22,10 @@ struct Allocation {
 struct Launch {
   uintptr_t kernel;           // from compile_kernel()
   std::vector<Slot> buffers;  // bound from index 0
-  std::string parameters;     // bound after the buffers
+  std::string operands;       // a generated program's, if there is one; bound after the buffers
+  // Which of the call's floats goes at which byte of `operands`.
+  std::vector<std::pair<size_t, size_t>> floats;
+  std::string parameters;  // bound last
   std::array<uint64_t, 3> threads;
   std::array<uint64_t, 3> group_size;
 };
@@ -30,6 +34,7 @@ struct Plan {
   std::vector<Allocation> allocations;
   std::vector<Launch> launches;
   std::vector<Slot> results;
+  bool returns_list = false;
   // If not empty, the operator with the same signature that takes the whole call instead.
   std::string stock_operator;
   // For the observer. Opaque here.

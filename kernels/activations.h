@@ -11,13 +11,13 @@ METAL_FUNC float clamp_keeping_nan(float x, float low, float high) {
 // Its exp() cannot overflow, so it also holds under PYTORCH_MPS_FAST_MATH.
 METAL_FUNC float logistic(float x) {
   const float decay = exp(-abs(x));
-  return (x >= 0.0f ? 1.0f : decay) / (1.0f + decay);
+  return fast::divide(x >= 0.0f ? 1.0f : decay, 1.0f + decay);
 }
 
 // logistic(x) * (1 - logistic(x)), without the cancellation.
 METAL_FUNC float logistic_slope(float x) {
   const float decay = exp(-abs(x));
-  return decay / ((1.0f + decay) * (1.0f + decay));
+  return fast::divide(decay, (1.0f + decay) * (1.0f + decay));
 }
 
 METAL_FUNC float normal_density(float x) {
@@ -26,8 +26,8 @@ METAL_FUNC float normal_density(float x) {
 
 // Metal has no erf. The tail beyond |x| is t * P(t) * exp(-x * x / 2), where P is a minimax fit
 // with a relative error of 2.3e-7 for |x| up to 14.5. Past that the tail underflows.
-METAL_FUNC float normal_cdf(float x) {
-  const float t = fast::divide(1.0f, 1.0f + 0.3125f * abs(x));
+METAL_FUNC float normal_tail_ratio(float size) {
+  const float t = fast::divide(1.0f, 1.0f + 0.3125f * size);
   float p = 0.0353278895f;
   p = fma(p, t, -0.135801407f);
   p = fma(p, t, 0.140355084f);
@@ -36,8 +36,12 @@ METAL_FUNC float normal_cdf(float x) {
   p = fma(p, t, 0.109672854f);
   p = fma(p, t, 0.124903275f);
   p = fma(p, t, 0.12466235f);
+  return t * p;
+}
+
+METAL_FUNC float normal_cdf(float x) {
   // The fast exp errs by about x * x ulps here, as rounding its argument does anyway.
-  const float tail = t * p * fast::exp(-0.5f * x * x);
+  const float tail = normal_tail_ratio(abs(x)) * fast::exp(-0.5f * x * x);
   return x < 0.0f ? tail : 1.0f - tail;
 }
 

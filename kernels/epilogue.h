@@ -1,10 +1,19 @@
-// What every product does with a finished sum: out = activation(sum + bias + residual).
+// What every product does with a finished sum: out = activation(program(sum + bias + residual)).
 // It comes in two steps, so that a kernel can start all of its loads before its first store.
 // Macros: ELEMENT, RESULT, ACTIVATION, HAS_BIAS, BIAS_IS_ROW, HAS_RESIDUAL, ADDENDS_IN_PAIRS,
-// KEEPS_PREACTIVATION.
+// KEEPS_PREACTIVATION, HAS_PROGRAM.
+// The includer gives its struct of strides the name EpilogueStrides.
 #pragma once
 
-#include "activations.h"
+#include "functions.h"
+
+// Where a generated program finds an operand. `start` may wrap around, as a negative one does.
+struct Access {
+  uint start;
+  EpilogueStrides strides;
+};
+
+#include "program.h"
 
 // Buffers must not overlap, so an operand that is absent takes no slot at all.
 #if KEEPS_PREACTIVATION
@@ -25,6 +34,12 @@
 #define RESIDUAL_OR(present, absent) absent
 #endif
 
+#if HAS_PROGRAM
+#define WITH_PROGRAM(...) , __VA_ARGS__
+#else
+#define WITH_PROGRAM(...)
+#endif
+
 // clang-format off
 #define COMMA ,
 
@@ -33,15 +48,41 @@
   device RESULT* out                                       \
   PREACTIVATION_OR(COMMA device RESULT* preactivation, )   \
   BIAS_OR(COMMA device const ELEMENT* bias, )              \
-  RESIDUAL_OR(COMMA device const ELEMENT* residual, )
+  RESIDUAL_OR(COMMA device const ELEMENT* residual, )      \
+  WITH_PROGRAM(PROGRAM_BUFFERS)
 
 // and the same as the first arguments of Epilogue().
 #define EPILOGUE_OPERANDS                    \
   out,                                       \
   PREACTIVATION_OR(preactivation, nullptr),  \
   BIAS_OR(bias, nullptr),                    \
-  RESIDUAL_OR(residual, nullptr)
+  RESIDUAL_OR(residual, nullptr)             \
+  WITH_PROGRAM(Program{PROGRAM_OPERANDS})
 // clang-format on
+
+// One element of the output, as a generated program sees it.
+template <typename Layout, typename Row>
+struct Place {
+  Layout layout;
+  Row row;
+  uint column;
+  bool is_inside;  // if not, it stands in for one that is, and must write nothing
+
+  // Unless an operand VARIES from row to row, the compiler can share all that follows from it.
+  template <bool VARIES>
+  METAL_FUNC uint offset(constant Access& access) const thread {
+    const uint start = access.start + layout.start(access.strides);
+    return start +
+           (VARIES ? layout.offset(access.strides, row, column) : column * access.strides.column);
+  }
+
+  template <typename Value, typename T>
+  METAL_FUNC void write(Value value, device T* buffer, constant Access& access) const thread {
+    if (is_inside) {
+      buffer[offset<true>(access)] = T(value);
+    }
+  }
+};
 
 // The Layout knows the output's size, and the offset of each (row, column) in each operand.
 template <typename Layout>
@@ -54,25 +95,37 @@ struct Epilogue {
   device const ELEMENT* bias;
   device const ELEMENT* residual;
   Layout layout;
+#if HAS_PROGRAM
+  Program program;
+#endif
 
   METAL_FUNC Epilogue(device RESULT* whole_out, device RESULT* whole_preactivation,
-                      device const ELEMENT* whole_bias, device const ELEMENT* whole_residual,
+                      device const ELEMENT* whole_bias,
+                      device const ELEMENT* whole_residual WITH_PROGRAM(Program generated),
                       Layout where) thread {
     out = whole_out + where.out_start();
     preactivation = KEEPS_PREACTIVATION ? whole_preactivation + where.out_start() : nullptr;
     bias = HAS_BIAS ? whole_bias + where.bias_start() : nullptr;
     residual = HAS_RESIDUAL ? whole_residual + where.residual_start() : nullptr;
     layout = where;
+#if HAS_PROGRAM
+    program = generated;
+#endif
   }
 
   template <typename Row>
-  METAL_FUNC float add_operands(float sum, Row row, uint column) const thread {
+  METAL_FUNC float add_operands(float sum, Row row, uint column,
+                                bool is_inside = true) const thread {
     if (HAS_BIAS) {
       sum += float(bias[layout.in_bias(row, column)]);
     }
     if (HAS_RESIDUAL) {
       sum += float(residual[layout.in_residual(row, column)]);
     }
+#if HAS_PROGRAM
+    const Place<Layout, Row> place = {layout, row, column, is_inside};
+    sum = program.run(sum, place);
+#endif
     return sum;
   }
 
@@ -94,9 +147,10 @@ struct Epilogue {
   // The same, for neighbours that may lie outside the output.
   METAL_FUNC float2 add_on_edge(float2 sums, uint row, uint column) const thread {
     const uint2 last = layout.size() - 1;
+    const bool has_row = row <= last.y;
     row = min(row, last.y);
-    return float2(add_operands(sums.x, row, min(column, last.x)),
-                  add_operands(sums.y, row, min(column + 1, last.x)));
+    return float2(add_operands(sums.x, row, min(column, last.x), has_row && column <= last.x),
+                  add_operands(sums.y, row, min(column + 1, last.x), has_row && column < last.x));
   }
 
   METAL_FUNC Result activate(float value) const thread {

@@ -12,6 +12,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 requirements.enforce()  # imports torch, which the extension links to with no rpath
 
 from mps_ops import functional, nn, registry
+from mps_ops.fusion.api import fuse
 from mps_ops.nn.conversion import convert, revert
 from mps_ops.runtime.tracing import trace
 from mps_ops.tuning.tuner import tune
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from mps_ops import sim
 
 __version__ = "0.1.0"
-__all__ = ["convert", "functional", "nn", "registry", "revert", "sim", "trace", "tune"]
+__all__ = ["convert", "functional", "fuse", "nn", "registry", "revert", "sim", "trace", "tune"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,16 +1,31 @@
 """The operators as typed functions, with torch's argument names and the extras keyword-only."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from mps_ops.fusion import norm_operators as _norms
 from mps_ops.ops import conv_entry as _conv
 from mps_ops.ops.linear import linear as _linear
 from mps_ops.ops.matmul import matmul as _matmul
 from mps_ops.runtime.private_torch import fast_call as _fast_call
 
-__all__ = ["conv1d", "conv2d", "conv_transpose2d", "linear", "matmul"]
+__all__ = [
+    "conv1d",
+    "conv2d",
+    "conv_transpose2d",
+    "group_norm",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "rms_norm",
+]
 
 _call_linear = _fast_call(_linear)
 _call_matmul = _fast_call(_matmul)
+_call_layer_norm = _fast_call(_norms.layer_norm)
+_call_rms_norm = _fast_call(_norms.rms_norm)
+_call_group_norm = _fast_call(_norms.group_norm)
 
 
 def linear(
@@ -79,3 +94,37 @@ def conv_transpose2d(
 ) -> Tensor:
     """F.conv_transpose2d. The output is channels_last if either operand is."""
     return _conv.transposed(input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """F.layer_norm, in one launch. The parameters may be float32 whatever the input is."""
+    return _call_layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """F.rms_norm, in one launch. The weight may be float32 whatever the input is."""
+    return _call_rms_norm(input, normalized_shape, weight, eps)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str = "none",
+) -> Tensor:
+    """activation(F.group_norm(...)). The output is channels_last if the input is."""
+    return _call_group_norm(input, num_groups, weight, bias, eps, activation)

@@ -9,7 +9,7 @@ done
 import torch
 
 from mps_ops.ops.catalogue import FAMILIES
-from mps_ops.runtime.trials import compare, moved_whole
+from mps_ops.runtime.trials import fault_in, moved_whole
 from mps_ops.sim.nvidia import CudaPlan, this_gpu
 
 _VARIANTS_OF_A_TILE = 3
@@ -24,12 +24,12 @@ def main() -> int:
         for kernel in family.spread(_VARIANTS_OF_A_TILE):
             trial = kernel.trial(torch.Generator().manual_seed(0))
             plan = CudaPlan(trial.plan, *(moved_whole(each, "cuda") for each in trial.inputs))
-            runs.append((kernel, plan, trial.expected))
+            runs.append((kernel, plan, trial))
 
     failures = 0
-    for kernel, plan, expected in runs:
+    for kernel, plan, trial in runs:
         plan()
-        for fault in filter(None, map(compare, (each.cpu() for each in plan.results), expected)):
+        if fault := fault_in(trial, [each.cpu() for each in plan.results]):
             print(f"{kernel.name}: {fault}")
             failures += 1
     print(f"{len(runs)} kernels, {failures} wrong results")

@@ -3,6 +3,9 @@
 #pragma once
 
 #include "conv/window.h"
+
+using EpilogueStrides = OutputStrides;
+
 #include "epilogue.h"
 
 struct ConvLayout {
@@ -25,7 +28,7 @@ struct ConvLayout {
   // A row is an index, or its digits.
   template <typename Row>
   METAL_FUNC uint in_out(Row row, uint column) const thread {
-    return offset(window.params->out, digits_of(row), column);
+    return offset(window.params->out, row, column);
   }
   template <typename Row>
   METAL_FUNC uint in_bias(Row, uint column) const thread {
@@ -33,7 +36,7 @@ struct ConvLayout {
   }
   template <typename Row>
   METAL_FUNC uint in_residual(Row row, uint column) const thread {
-    return offset(window.params->residual, digits_of(row), column);
+    return offset(window.params->residual, row, column);
   }
 
   METAL_FUNC uint column_stride() const thread {
@@ -57,7 +60,9 @@ struct ConvLayout {
            window.down->first_output * strides.phase_y;
   }
 
-  static METAL_FUNC uint offset(constant OutputStrides& strides, uint3 row, uint column) {
+  template <typename Row>
+  METAL_FUNC uint offset(constant OutputStrides& strides, Row place, uint column) const thread {
+    const uint3 row = digits_of(place);
     return row.x * strides.inner + row.y * strides.middle + row.z * strides.outer +
            column * strides.column;
   }

@@ -1,8 +1,11 @@
 // Where the epilogue of a GEMM finds its operands.
 #pragma once
 
-#include "epilogue.h"
 #include "gemm/params.h"
+
+using EpilogueStrides = MatrixStrides;
+
+#include "epilogue.h"
 
 struct MatrixLayout {
   constant GemmParams* params;
@@ -13,13 +16,13 @@ struct MatrixLayout {
   }
 
   METAL_FUNC uint out_start() const thread {
-    return BatchPosition(*params, position).offset(params->out);
+    return start(params->out);
   }
   METAL_FUNC uint bias_start() const thread {
-    return BatchPosition(*params, position).offset(params->bias);
+    return start(params->bias);
   }
   METAL_FUNC uint residual_start() const thread {
-    return BatchPosition(*params, position).offset(params->residual);
+    return start(params->residual);
   }
 
   METAL_FUNC uint in_out(uint row, uint column) const thread {
@@ -42,6 +45,14 @@ struct MatrixLayout {
   // Outputs are fresh and dense, so an even n aligns every pair that starts in an even column.
   METAL_FUNC bool pairs_are_aligned() const thread {
     return params->n % 2 == 0;
+  }
+
+  METAL_FUNC uint start(constant MatrixStrides& strides) const thread {
+    return BatchPosition(*params, position).offset(strides);
+  }
+
+  static METAL_FUNC uint offset(constant MatrixStrides& strides, uint row, uint column) {
+    return row * strides.row + column * strides.column;
   }
 
   static METAL_FUNC uint across(uint column, constant MatrixStrides& addend) {

@@ -15,11 +15,13 @@ KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _CHECKOUT
 
 _OUR_INCLUDE = re.compile(r'#include "(.+)"')
 _SYSTEM_INCLUDE = re.compile(r"^#include <.+>$", re.MULTILINE)
+_PROGRAM_INCLUDE = '#include "program.h"'
 _WORD = re.compile(r"\w+", re.ASCII)
 
 
-def assemble(file: str, **macros: str | int) -> str:
-    body = with_includes(file)
+def assemble(file: str, program: str = "", /, **macros: str | int) -> str:
+    """`program` is the text of program.h, which is generated and so no file."""
+    body = with_includes(file).replace(_PROGRAM_INCLUDE, f'#line 1 "program.h"\n{program}')
     # System headers go first, where our macros cannot reach into them.
     lines = _SYSTEM_INCLUDE.findall(body)
     for name, value in macros.items():
@@ -49,7 +51,8 @@ def _paste(file: str, seen: set[str]) -> list[str]:
     lines = [f'#line 1 "kernels/{file}"']
     for number, line in enumerate((KERNELS / file).read_text("ascii").splitlines(), start=1):
         if included := _OUR_INCLUDE.fullmatch(line):
-            lines += [*_paste(included[1], seen), f'#line {number + 1} "kernels/{file}"']
+            pasted = [line] if line == _PROGRAM_INCLUDE else _paste(included[1], seen)
+            lines += [*pasted, f'#line {number + 1} "kernels/{file}"']
         else:
             lines.append("" if line == "#pragma once" else line)
     return lines

@@ -38,6 +38,8 @@ def constant(file: str, name: str) -> int:
 def _layout(file: str, struct: str) -> Any:
     if struct == "uint":
         return ctypes.c_uint32
+    if alias := re.search(rf"using {struct} = (\w+);", with_includes(file)):
+        return _layout(file, alias[1])
     body = re.sub("//.*", "", _find(rf"(?s)struct {struct} {{(.*?)}};", file))
     fields = []
     for kind, name, length in _FIELD.findall(body):

@@ -1,5 +1,17 @@
 """Drop-in subclasses of torch.nn's layers."""
 
-from mps_ops.nn.modules import Conv1d, Conv2d, ConvTranspose2d, Linear
+from mps_ops.fusion.api import new_fused_module
+from mps_ops.nn.modules import (
+    Conv1d,
+    Conv2d,
+    ConvTranspose2d,
+    GroupNorm,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+)
 
-__all__ = ["Conv1d", "Conv2d", "ConvTranspose2d", "Linear"]
+__all__ = ["Conv1d", "Conv2d", "ConvTranspose2d", "GroupNorm", "LayerNorm", "Linear", "RMSNorm"]
+
+_new_fused_module = new_fused_module  # the name that pickles hold
+del new_fused_module

@@ -68,9 +68,39 @@ class ConvTranspose2d(torch.nn.ConvTranspose2d, WeightLayout):
         return conv_entry.transposed(input, self.weight, self.bias, *window, cautious=True)
 
 
+class LayerNorm(torch.nn.LayerNorm):
+    """torch.nn.LayerNorm on our kernels."""
+
+    __module__ = "mps_ops.nn"
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """torch.nn.RMSNorm on our kernels."""
+
+    __module__ = "mps_ops.nn"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """torch.nn.GroupNorm on our kernels."""
+
+    __module__ = "mps_ops.nn"
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
 REPLACEMENTS: dict[type[torch.nn.Module], type[torch.nn.Module]] = {
     torch.nn.Linear: Linear,
     torch.nn.Conv1d: Conv1d,
     torch.nn.Conv2d: Conv2d,
     torch.nn.ConvTranspose2d: ConvTranspose2d,
+    torch.nn.LayerNorm: LayerNorm,
+    torch.nn.RMSNorm: RMSNorm,
+    torch.nn.GroupNorm: GroupNorm,
 }

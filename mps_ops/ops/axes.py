@@ -39,7 +39,7 @@ def merged(tensor: Spec, start: int, end: int) -> Spec | None:
     )
 
 
-def require_few_axes(axes: Sequence[Axis], limit: int) -> None:
+def require_few_axes(axes: Sequence[object], limit: int) -> None:
     if len(axes) > limit:
         raise Unsupported(f"the strides leave {len(axes)} separate axes, and we take {limit}")
 

@@ -60,7 +60,7 @@ def forward(
     stride, dilation = listed(stride), listed(dilation)
     if isinstance(padding, str):
         window = [weight.shape[2 + axis] for axis in range(spatial_axes)]
-        padding, extra = _named_padding(label, padding, window, stride, dilation)
+        padding, extra = named_padding(label, padding, window, stride, dilation)
     else:
         padding, extra = listed(padding), [0]
     arguments = input, weight, bias, stride, padding, dilation, groups, residual, activation
@@ -70,7 +70,7 @@ def forward(
     return _in_public_terms(call) if torch.compiler.is_exporting() else _forward(*call[1:])
 
 
-def _named_padding(
+def named_padding(
     label: str, name: str, window: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
 ) -> tuple[list[int], list[int]]:
     """At both ends, and what more there is at the far one."""

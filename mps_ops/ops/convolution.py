@@ -49,7 +49,7 @@ def _forward_call(
     return Call(Role.FORWARD, input, weight, bias, *window, groups, residual, activation)
 
 
-def _transposed_call(
+def transposed_call(
     input: Any,
     weight: Any,
     bias: Any = None,
@@ -76,7 +76,7 @@ conv_transpose2d = _register(
     "conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, "
     "int[2] padding=0, int[2] output_padding=0, int groups=1, int[2] dilation=1)",
     Role.TRANSPOSED,
-    _transposed_call,
+    transposed_call,
 )
 # These take all of a Call but its role.
 PRIVATE = {
@@ -88,5 +88,5 @@ _for_training = _register(
 
 PROBLEM_READERS["conv2d"] = lambda *args, **named: problem_of(_forward_call(*args, **named))
 PROBLEM_READERS["conv_transpose2d"] = lambda *args, **named: problem_of(
-    _transposed_call(*args, **named)
+    transposed_call(*args, **named)
 )

@@ -20,7 +20,7 @@ _library = torch.library.Library("mps_ops", "FRAGMENT")
 
 @dataclass(frozen=True)
 class Operator:
-    """Results are dense and of the first argument's dtype, whichever kernel computes them."""
+    """Results are dense, whichever kernel computes them."""
 
     schema: str
     label: str  # its name in traces and errors
@@ -29,6 +29,8 @@ class Operator:
     planner: Callable[..., None]  # (plan, *results, *arguments)
     differentiable: Callable[..., Any]  # the call, recorded for autograd
     autocasts: bool = False
+    autocasts_like: str | None = None  # a stock operator, which autocast may run in float32
+    dtypes: Callable[..., Sequence[torch.dtype]] | None = None  # by default, the first argument's
     channels_last: Callable[..., bool] = lambda *args: False  # whether the results are
 
     def register(self) -> private_torch.OpOverload:
@@ -43,7 +45,7 @@ class Operator:
                 lambda *args: kernel(*args, *defaults[len(args) :])
             )
 
-        dispatch.implement(op, self.plan, label=self.label, stock=stock)
+        dispatch.implement(op, self.plan, label=lambda *_: self.label, stock=stock)
         _library.impl(stock, with_defaults(self._dense_reference), "CompositeImplicitAutograd")
         for key, reason in (
             ("CompositeExplicitAutograd", "the tensors are not strided"),  # CPU and CUDA come here
@@ -54,20 +56,19 @@ class Operator:
         # torch.library's register_autograd would make jvp return zeros, and register_autocast
         # would pin one dtype.
         _library.impl(op, with_defaults(self._autograd_kernel(op)), "Autograd")
-        for device in ("mps", "cpu", "cuda") if self.autocasts else ():
+        for device in ("mps", "cpu", "cuda") if self.autocasts or self.autocasts_like else ():
             key = f"Autocast{device.upper()}"
-            _library.impl(op, _autocast_kernel(op, device, key), key)
+            if self.autocasts or self.autocasts_like in private_torch.names_under_autocast(key):
+                _library.impl(op, _autocast_kernel(op, device, key, widens=not self.autocasts), key)
         return op
 
     def plan(self, plan: Plan, *args: Any) -> list[Spec]:
-        shapes = self.shapes(*args)
+        layouts = self._layouts(args)
         require_metal_type(args[0].dtype)
         if shortcoming := plan.device.shortcoming():
             raise Unsupported(shortcoming)
-        results = [
-            plan.allocate(shape, args[0].dtype, self._strides(shape, args)) for shape in shapes
-        ]
-        if results[0].numel:
+        results = [plan.allocate(*each) for each in layouts]
+        if any(each.numel for each in results):
             require_small_indices(*results, *(each for each in args if isinstance(each, Spec)))
             self.planner(plan, *results, *args)
         return results
@@ -78,9 +79,17 @@ class Operator:
             tracing.report_fallback(self.label, reason)
         return self._dense_reference(*args)
 
+    def _layouts(self, args: Sequence[Any]) -> list[tuple[Any, torch.dtype, tuple[int, ...]]]:
+        shapes = self.shapes(*args)
+        dtypes = self.dtypes(*args) if self.dtypes else [args[0].dtype] * len(shapes)
+        return [
+            (shape, dtype, self._strides(shape, args))
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        ]
+
     def _strides(self, shape: Sequence[int], args: Sequence[Any]) -> tuple[int, ...]:
         """For the real kernel, the fake one and the fallback alike."""
-        return dense_strides(shape, self.channels_last(*args))
+        return dense_strides(shape, len(shape) > 2 and self.channels_last(*args))
 
     def _dense_reference(self, *args: Any) -> Any:
         def laid_out(result: torch.Tensor) -> torch.Tensor:
@@ -97,8 +106,8 @@ class Operator:
 
     def _fake(self, *args: Any) -> Any:
         results = tuple(
-            args[0].new_empty_strided(shape, self._strides(shape, args))
-            for shape in self.shapes(*args)
+            args[0].new_empty_strided(shape, strides, dtype=dtype)
+            for shape, dtype, strides in self._layouts(args)
         )
         return results if len(results) > 1 else results[0]
 
@@ -119,13 +128,16 @@ class Operator:
         return kernel
 
 
-def _autocast_kernel(op: private_torch.OpOverload, device: str, key: str) -> Callable[..., Any]:
+def _autocast_kernel(
+    op: private_torch.OpOverload, device: str, key: str, widens: bool
+) -> Callable[..., Any]:
     without_autocast = private_torch.without_dispatch_key(key)
 
     def cast(value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.device.type != device:
             return value
-        return value.to(torch.get_autocast_dtype(device)) if value.dtype in METAL_TYPES else value
+        dtype = torch.float32 if widens else torch.get_autocast_dtype(device)
+        return value.to(dtype) if value.dtype in METAL_TYPES else value
 
     @private_torch.hidden_from_dynamo
     def kernel(*args: Any) -> Any:

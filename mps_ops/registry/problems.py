@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from mps_ops.codegen.program import Program
+
 VECTOR_BYTES = 16
 
 
@@ -23,11 +25,22 @@ class Epilogue(NamedTuple):
     keeps_preactivation: bool = False
     addends_in_pairs: bool = False  # whether bias and residual can be read two at a time
     is_partial: bool = False  # the sums of a slice of k, left in float32
+    program: Program | None = None  # generated work, after the addends
+    widens: bool = False  # whether the program leaves a float32 result, whatever the operands are
 
     @property
     def saves_a_launch(self) -> bool:
         """Stock PyTorch fuses a bias, and nothing more."""
-        return self.has_residual or self.activation != "none"
+        return self.has_residual or self.activation != "none" or self.program is not None
+
+    def result_dtype(self, operands: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.is_partial or self.widens else operands
+
+    def without_program(self) -> "Epilogue":
+        """A residual stands in for it, as a cost and as a saved launch."""
+        if self.program is None:
+            return self
+        return self._replace(program=None, widens=False, has_residual=True)
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,13 @@ def define(schema: str) -> private_torch.OpOverload:
 
 
 def implement(
-    op: private_torch.OpOverload, planner: Planner, *, label: str, stock: private_torch.OpOverload
+    op: private_torch.OpOverload,
+    planner: Planner,
+    *,
+    label: Callable[..., str],
+    stock: private_torch.OpOverload,
 ) -> None:
-    """`label` is the operator's name in a trace; `stock` takes what the planner cannot."""
+    """`label` gives a call's name in a trace; `stock` takes what the planner cannot."""
     signature = [kind_of(each) for each in private_torch.argument_types(op)]
 
     @private_torch.hidden_from_dynamo
@@ -35,13 +39,14 @@ def implement(
         try:
             results = planner(plan, *arguments)
         except Unsupported as reason:
-            note = tracing.fallback_note(label, str(reason))
+            note = tracing.fallback_note(label(*arguments), str(reason))
             return NativePlan(stock_operator=stock.name(), note=note)
         return NativePlan(
             [native_allocation(spec) for spec in plan.allocations],
             native_launches(plan, kernels.handle_of),
             [result.slot for result in results],
-            note=tracing.launch_note(label, plan.launches),
+            note=tracing.launch_note(label(*arguments), plan.launches),
+            returns_list=private_torch.returns_list(op),
         )
 
     _C.implement_operator(op.name(), signature, plan_call)

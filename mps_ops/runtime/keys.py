@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from mps_ops.runtime.plan import CallFloat
 from mps_ops.runtime.spec import Spec
 
 # c10::ScalarType and c10::DeviceType, whose numbers the stable ABI fixes.
@@ -21,6 +22,7 @@ _LETTERS = {
     "IntType": "i",
     "SymIntType": "i",
     "BoolType": "b",
+    "FloatType": "f",
 }
 
 
@@ -36,12 +38,16 @@ class KeyReader:
     def __init__(self, key: bytes) -> None:
         self._words = memoryview(key).cast("q")
         self._position = 0
+        self._float_count = 0
         self.tensor_count = 0
         _operator_index, self.variant = self._take(2)
 
     def read(self, kind: str) -> Any:
         if kind == "T":
             return self._read_tensor()
+        if kind == "f":
+            self._float_count += 1
+            return CallFloat(self._float_count - 1)
         (word,) = self._take(1)
         if kind[0] == "?":
             return self.read(kind[1:]) if word else None

@@ -20,6 +20,8 @@ class NativeLaunch(NamedTuple):
     parameters: bytes
     threads: Grid
     group_size: Grid
+    operands: bytes = b""
+    floats: Sequence[tuple[int, int]] = ()
 
 
 class NativePlan(NamedTuple):
@@ -28,6 +30,7 @@ class NativePlan(NamedTuple):
     results: Sequence[int] = ()
     stock_operator: str = ""
     note: bytes = b""
+    returns_list: bool = False
 
 
 def native_allocation(spec: Spec) -> NativeAllocation:
@@ -43,6 +46,7 @@ def native_launches(plan: Plan, handle_of: Callable[[Kernel], int]) -> list[Nati
             # Metal's grid counts threads, not threadgroups.
             (launch.groups[0] * launch.group_size, launch.groups[1], launch.groups[2]),
             (launch.group_size, 1, 1),
+            *launch.operands,
         )
         for launch in plan.launches
     ]

@@ -14,6 +14,7 @@ INDEX_LIMIT = 2**31  # kernels count elements in 32 bits
 GRID_LIMIT = 2**32
 
 Grid = tuple[int, int, int]
+Judge = Callable[[int, torch.Tensor], str | None]  # (which output, its values) to what is wrong
 
 
 class Unsupported(Exception):
@@ -26,6 +27,7 @@ class Trial(NamedTuple):
     inputs: Sequence[torch.Tensor]  # on the CPU, with the strides that the kernel is to see
     plan: Callable[..., Sequence[Spec]]  # (plan, *inputs) to outputs
     expected: Sequence[torch.Tensor]  # in float64
+    judge: Judge | None = None  # where a plain comparison will not do
 
 
 class Kernel(ABC):
@@ -43,6 +45,19 @@ class Kernel(ABC):
     def trial(self, generator: torch.Generator) -> Trial: ...
 
 
+class CallFloat(NamedTuple):
+    """A float argument as a planner sees it. Its value is not in the key, so one plan serves all."""
+
+    position: int  # among the call's floats
+
+
+class Operands(NamedTuple):
+    """A generated program's own parameters, which are bound after the tensors."""
+
+    packed: bytes = b""
+    floats: tuple[tuple[int, int], ...] = ()  # a CallFloat's position, and its byte in `packed`
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     buffers: tuple[Spec, ...]
@@ -51,6 +66,7 @@ class Launch(NamedTuple):
     group_size: int
     config: object
     flops: int
+    operands: Operands
 
 
 @dataclass
@@ -74,7 +90,7 @@ class Plan:
     def launch(
         self,
         kernel: Kernel,
-        buffers: Sequence[Spec],
+        buffers: Sequence[Spec | Operands],
         parameters: bytes,
         *,
         groups: Grid,
@@ -87,8 +103,15 @@ class Plan:
         if not self.can_use(kernel):
             raise Unsupported(f"kernel {kernel.name} was set aside")
         # An empty tensor has no Metal buffer, yet every slot must be bound.
-        bound = tuple(each if each.numel else self.allocate((1,), each.dtype) for each in buffers)
-        self.launches.append(Launch(kernel, bound, parameters, groups, group_size, config, flops))
+        bound = tuple(
+            each if each.numel else self.allocate((1,), each.dtype)
+            for each in buffers
+            if isinstance(each, Spec)
+        )
+        operands = next((each for each in buffers if isinstance(each, Operands)), Operands())
+        self.launches.append(
+            Launch(kernel, bound, parameters, groups, group_size, config, flops, operands)
+        )
 
 
 def require_small_indices(*tensors: Spec | None) -> None:

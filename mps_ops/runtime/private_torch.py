@@ -1,5 +1,6 @@
 """Every private name of torch's that the product uses, so that an upgrade breaks one file."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -9,9 +10,17 @@ from torch import is_grad_enabled, is_inference_mode_enabled
 from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+nn_functions = torch._C._nn
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
+forward_grad_is_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled  # not in a Function
+no_torch_function = torch._C._disabled_torch_function_impl
+shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of
 
 # And below the tracking of views: if stock returns one, autograd would forbid writing to it.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -58,6 +67,10 @@ def argument_types(op: OpOverload) -> list[Any]:
     return [argument.real_type for argument in op._schema.arguments]
 
 
+def returns_list(op: OpOverload) -> bool:
+    return any(result.type.kind() == "ListType" for result in op._schema.returns)
+
+
 def argument_defaults(op: OpOverload) -> tuple[Any, ...]:
     return tuple(argument.default_value for argument in op._schema.arguments)
 
@@ -68,6 +81,49 @@ def hidden_from_dynamo(function: Function) -> Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+@functools.cache
+def names_under_autocast(key: str = "AutocastMPS") -> set[str]:
+    """The operators that autocast acts on."""
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.partition("::")[2].partition(".")[0] for name in registered}
+
+
+def tensor_without_data(kind: type[torch.Tensor], shape: Any, strides: Any, **options: Any) -> Any:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, **options)
+
+
+def new_fake_mode() -> Any:
+    """The first use imports much of torch.compile."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    ]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    names = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return [getattr(torch.nn.modules.module, f"_global_{name}") for name in names]
+
+
+def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers, module._modules]
+
+
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 
 def padding_for_pad(layer: torch.nn.Conv1d | torch.nn.Conv2d) -> list[int]:

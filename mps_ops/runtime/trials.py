@@ -12,11 +12,11 @@ from mps_ops import _C
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.keys import KeyReader
 from mps_ops.runtime.native import NativePlan, native_launches
-from mps_ops.runtime.plan import Kernel, Plan
+from mps_ops.runtime.plan import Kernel, Plan, Trial
 from mps_ops.runtime.spec import Spec
 
 # Results are of order 1, and rounded once. This tells a broken kernel from a sound one.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 _tickets = itertools.count()
 _waiting_plans: dict[int, NativePlan] = {}
@@ -49,8 +49,12 @@ def _run_trial(kernel: Kernel, handle: int) -> str | None:
     outputs = trial.plan(plan, *(Spec.of(each, slot) for slot, each in enumerate(trial.inputs)))
 
     results = run_on_blanks(plan, trial.inputs, outputs, {kernel: handle}.__getitem__)
-    faults = map(compare, results, trial.expected)
-    return next(filter(None, faults), None)
+    return fault_in(trial, results)
+
+
+def fault_in(trial: Trial, results: Sequence[torch.Tensor]) -> str | None:
+    judge = trial.judge or (lambda index, result: compare(result, trial.expected[index]))
+    return next(filter(None, itertools.starmap(judge, enumerate(results))), None)
 
 
 def run_on_blanks(
@@ -69,14 +73,18 @@ def run_on_blanks(
 
 def blank(spec: Spec, device: str = "cpu") -> torch.Tensor:
     empty = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
-    return empty.fill_(math.nan)
+    return empty.fill_(math.nan if spec.dtype.is_floating_point else 77)
 
 
 def compare(result: torch.Tensor, expected: torch.Tensor, allowance: int = 1) -> str | None:
     """What is wrong with the result, if anything. `expected` is in float64."""
     actual = result.double().reshape(expected.shape)
-    tolerance = allowance * _TOLERANCES[result.dtype]
+    tolerance = allowance * TOLERANCES[result.dtype]
     wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance)
+    return describe(wrong, actual, expected)
+
+
+def describe(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> str | None:
     if not wrong.any():
         return None
     first = tuple(wrong.nonzero()[0].tolist())

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torch import Tensor
 from tqdm import tqdm
@@ -28,7 +29,7 @@ def tune() -> Iterator[None]:
     problems: list[GemmProblem] = []
 
     def listener(problem: GemmProblem) -> None:
-        problems.append(problem)
+        problems.append(replace(problem, epilogue=problem.epilogue.without_program()))
 
     choice.LISTENERS.append(listener)
     _C.clear_plan_cache()  # a cached call would go unheard

@@ -12,6 +12,7 @@ from mps_ops.ops.conv.sweeps import require_modest_window
 from mps_ops.ops.conv.winograd import try_winograd
 from mps_ops.ops.gemm import try_config
 from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.ops.generated.epilogue import Fused
 from mps_ops.ops.operator import require_metal_type
 from mps_ops.registry.choice import choose
 from mps_ops.registry.configs import Config
@@ -21,8 +22,10 @@ from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.spec import LARGEST_ALIGNMENT, Spec, dense_strides
 
 
-def plan_conv(plan: Plan, call: Call, out: Spec, preactivation: Spec | None = None) -> None:
-    conv = Conv.of(call, out, preactivation)
+def plan_conv(
+    plan: Plan, call: Call, out: Spec, preactivation: Spec | None = None, fused: Fused | None = None
+) -> None:
+    conv = Conv.of(call, out, preactivation, fused)
     problem, gemm = read_conv(conv)
     for config in choose(problem, plan.device, plan.variant, cautious=call.cautious):
         if try_config(plan, gemm, config) if gemm else _try_config(plan, conv, problem, config):

@@ -12,10 +12,12 @@ from mps_ops.codegen import parameters
 from mps_ops.ops.axes import merged
 from mps_ops.ops.conv.call import Call
 from mps_ops.ops.conv.sweeps import Sweeps
+from mps_ops.ops.gemm.epilogue import epilogue_buffers
 from mps_ops.ops.gemm.geometry import MatrixStrides, layout_and_pitch
+from mps_ops.ops.generated.epilogue import Fused
 from mps_ops.registry.conv_problems import ConvShape, Role, Slide
 from mps_ops.registry.problems import VECTOR_BYTES, Epilogue, OperandLayout
-from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.plan import Operands, Plan
 from mps_ops.runtime.spec import LARGEST_ALIGNMENT, Spec, dense_strides
 
 FEW_CHANNELS = 4  # so few are gathered one by one in any layout
@@ -33,7 +35,7 @@ class OperandStrides(NamedTuple):
 
 @dataclass(frozen=True)
 class Conv:
-    """out = activation(source * other + bias + residual). See kernels/conv/params.h."""
+    """out = activation(fused(source * other + bias + residual)). See kernels/conv/params.h."""
 
     role: Role
     shape: ConvShape
@@ -44,9 +46,12 @@ class Conv:
     residual: Spec | None = None
     activation: str = "none"
     preactivation: Spec | None = None
+    fused: Fused | None = None
 
     @classmethod
-    def of(cls, call: Call, out: Spec, preactivation: Spec | None = None) -> "Conv":
+    def of(
+        cls, call: Call, out: Spec, preactivation: Spec | None = None, fused: Fused | None = None
+    ) -> "Conv":
         def in_bhwc(tensor: Spec) -> Spec:
             tensor = tensor.unsqueezed(-2) if call.spatial_axes == 1 else tensor
             tensor = tensor.unsqueezed(0) if len(tensor.shape) == 3 else tensor
@@ -55,7 +60,15 @@ class Conv:
         source, other, result = map(in_bhwc, (call.source, call.other, out))
         residual = call.residual and in_bhwc(call.residual.expanded(out.shape))
         epilogue = call.bias, residual, call.activation, preactivation
-        return cls(call.role, call.conv_shape(), source, other, result, *epilogue)
+        return cls(
+            call.role,
+            call.conv_shape(),
+            source,
+            other,
+            result,
+            *epilogue,
+            fused and fused.rearranged(in_bhwc),
+        )
 
     @property
     def channels(self) -> int:
@@ -69,9 +82,12 @@ class Conv:
         return total // self.shape.groups
 
     @property
-    def epilogue_buffers(self) -> list[Spec]:
-        operands = (self.out, self.preactivation, self.bias, self.residual)
-        return [operand for operand in operands if operand is not None]
+    def epilogue_buffers(self) -> list[Spec | Operands]:
+        buffers = epilogue_buffers(self.out, self.preactivation, self.bias, self.residual)
+        if self.fused:
+            strides = list(map(self._output_strides, self.fused.views))
+            buffers += self.fused.arguments("conv/output.h", strides)
+        return buffers
 
     @functools.cached_property
     def epilogue(self) -> Epilogue:
@@ -84,6 +100,10 @@ class Conv:
             has_residual=self.residual is not None,
             keeps_preactivation=self.preactivation is not None,
             addends_in_pairs=bool(addends) and in_pairs,
+            program=self.fused.program([any(each.strides[:3]) for each in self.fused.views])
+            if self.fused
+            else None,
+            widens=self.out.dtype != self.source.dtype and self.fused is not None,
         )
 
     def into_slices(self, plan: Plan, count: int) -> tuple["Conv", Spec]:

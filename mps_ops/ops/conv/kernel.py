@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.gemm.epilogue import epilogue_macros, name_suffix
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.ops.gemm.epilogue import assemble_with, name_suffix
 from mps_ops.registry.conv_problems import Role
 from mps_ops.registry.problems import Epilogue
 from mps_ops.runtime.plan import Kernel
@@ -32,11 +32,12 @@ class ConvKernel(Kernel):
     @property
     def source(self) -> str:
         file, _, macros = self._specialisation()
-        return assemble(
+        return assemble_with(
+            self.epilogue,
+            self.dtype,
             f"conv/{file}.metal",
             KERNEL_NAME=self.name,
             TRANSPOSED=self.role is Role.TRANSPOSED,
             WEIGHT_GRAD=self.role is Role.WEIGHT_GRAD,
             **macros,
-            **epilogue_macros(self.epilogue, self.dtype),
         )

@@ -1,5 +1,7 @@
 """A 1 x 1 convolution as a plain GEMM, in either layout and with no copy."""
 
+from typing import Any
+
 from mps_ops.ops.axes import merged
 from mps_ops.ops.conv.geometry import Conv
 from mps_ops.ops.gemm.geometry import Gemm
@@ -18,20 +20,30 @@ def as_gemm(conv: Conv) -> Gemm | None:
     weight = _matrix(conv.other)
     weight = weight.transposed() if conv.role is Role.FORWARD else weight
     if conv.out.strides[3] == 1:
-        epilogue = conv.bias, conv.residual, conv.activation, conv.preactivation
+        epilogue = conv.bias, conv.residual, conv.activation, conv.preactivation, conv.fused
         return Gemm.of(conv.source, weight, conv.out, *epilogue)
 
     # The output's pixels are adjacent, so they are the columns.
-    source, planes, residual = (
-        each and merged(each.permuted(0, 3, 1, 2), 2, 4)
-        for each in (conv.source, conv.out, conv.residual)
-    )
-    if source is None or planes is None or (conv.residual and residual is None):
+    views = conv.fused.views if conv.fused else ()
+    if any(
+        each and _planes(each) is None for each in (conv.source, conv.out, conv.residual, *views)
+    ):
         return None
-    bias = conv.bias and conv.bias.unsqueezed(-1)
     return Gemm.of(
-        weight.transposed(), source, planes, bias, residual, conv.activation, conv.preactivation
+        weight.transposed(),
+        _planes(conv.source),
+        _planes(conv.out),
+        conv.bias and conv.bias.unsqueezed(-1),
+        conv.residual and _planes(conv.residual),
+        conv.activation,
+        conv.preactivation,
+        conv.fused and conv.fused.rearranged(_planes),
     )
+
+
+def _planes(image: Spec) -> Any:
+    """None unless its pixels can be read as one axis."""
+    return merged(image.permuted(0, 3, 1, 2), 2, 4)
 
 
 def _matrix(weight: Spec) -> Spec:

@@ -1,6 +1,6 @@
 """The trial that a convolution kernel makes of a small problem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from mps_ops.ops.activations import ACTIVATIONS
 from mps_ops.ops.conv.geometry import Conv
 from mps_ops.ops.conv.reference import convolve_exactly
+from mps_ops.ops.generated.epilogue import Fused, product_trial
 from mps_ops.ops.samples import fenced_sample
 from mps_ops.registry.conv_problems import ConvShape, Role
 from mps_ops.registry.problems import Epilogue
@@ -38,6 +39,7 @@ class Sample:
         generator: torch.Generator,
     ) -> None:
         self.role, self.shape, self.dtype, self.epilogue = role, shape, dtype, epilogue
+        self._generator = generator
         source, other, out = (in_bhwc(shape, name) for name in role.value)
         # A forward weight must be a matrix. A fence of 8 leaves vectors aligned if the sizes do.
         stored = (other[0], torch.Size(other[1:]).numel()) if role is Role.FORWARD else other
@@ -55,10 +57,15 @@ class Sample:
         source, other = (self.operands[name].permute(0, 3, 1, 2) for name in ("source", "other"))
         return convolve_exactly(self.role, self.shape, source, other).permute(0, 2, 3, 1)
 
-    def conv(self, specs: list[Spec], **outputs: Spec) -> Conv:
+    def conv(self, specs: Sequence[Spec], fused: Fused | None = None, **outputs: Spec) -> Conv:
         operands = dict(zip(self.operands, specs, strict=True))
         return Conv(
-            self.role, self.shape, **operands, **outputs, activation=self.epilogue.activation
+            self.role,
+            self.shape,
+            **operands,
+            **outputs,
+            activation=self.epilogue.activation,
+            fused=fused,
         )
 
     def trial(
@@ -72,10 +79,17 @@ class Sample:
         if self.epilogue.keeps_preactivation:
             expected["preactivation"] = total
 
-        def plan_trial(plan: Plan, *specs: Spec) -> list[Spec]:
-            dtype = torch.float32 if self.epilogue.is_partial else self.dtype
-            outputs = {name: plan.allocate(total.shape, dtype) for name in expected}
-            launch(plan, self.conv(list(specs[len(scratch) :]), **outputs), *specs[: len(scratch)])
-            return list(outputs.values())
+        def plan_product(
+            plan: Plan, specs: Sequence[Spec], outputs: Sequence[Spec], fused: Fused | None
+        ) -> None:
+            named = dict(zip(expected, outputs, strict=True))
+            launch(plan, self.conv(specs[len(scratch) :], fused, **named), *specs[: len(scratch)])
 
-        return Trial([*scratch, *self.operands.values()], plan_trial, list(expected.values()))
+        return product_trial(
+            [*scratch, *self.operands.values()],
+            list(expected.values()),
+            self.epilogue.result_dtype(self.dtype),
+            self.epilogue.program,
+            plan_product,
+            self._generator,
+        )

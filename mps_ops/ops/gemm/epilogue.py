@@ -5,9 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
-from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.codegen import program_text
+from mps_ops.codegen.assembly import METAL_TYPES, assemble
 from mps_ops.ops.activations import ACTIVATIONS
 from mps_ops.registry.problems import Epilogue
+from mps_ops.runtime.plan import Operands
+from mps_ops.runtime.spec import Spec
 
 
 def name_suffix(epilogue: Epilogue) -> str:
@@ -18,21 +21,35 @@ def name_suffix(epilogue: Epilogue) -> str:
         "pairs": epilogue.addends_in_pairs,
         "training": epilogue.keeps_preactivation,
         "partial": epilogue.is_partial,
+        "wide": epilogue.widens,
     }
+    if epilogue.program:
+        parts[program_text.name_of(epilogue.program)] = True
     return "".join(f"_{name}" for name, present in parts.items() if present)
 
 
-def epilogue_macros(epilogue: Epilogue, dtype: torch.dtype) -> dict[str, str | int]:
-    return {
-        "ELEMENT": METAL_TYPES[dtype],
-        "RESULT": "float" if epilogue.is_partial else METAL_TYPES[dtype],
-        "ACTIVATION": ACTIVATIONS[epilogue.activation].metal_name,
-        "HAS_BIAS": epilogue.has_bias,
-        "BIAS_IS_ROW": epilogue.bias_is_row,
-        "HAS_RESIDUAL": epilogue.has_residual,
-        "ADDENDS_IN_PAIRS": epilogue.addends_in_pairs,
-        "KEEPS_PREACTIVATION": epilogue.keeps_preactivation,
-    }
+def assemble_with(epilogue: Epilogue, dtype: torch.dtype, file: str, **macros: str | int) -> str:
+    return assemble(
+        file,
+        program_text.for_epilogue(epilogue.program) if epilogue.program else "",
+        **macros,
+        ELEMENT=METAL_TYPES[dtype],
+        RESULT=METAL_TYPES[epilogue.result_dtype(dtype)],
+        ACTIVATION=ACTIVATIONS[epilogue.activation].metal_name,
+        HAS_BIAS=epilogue.has_bias,
+        BIAS_IS_ROW=epilogue.bias_is_row,
+        HAS_RESIDUAL=epilogue.has_residual,
+        ADDENDS_IN_PAIRS=epilogue.addends_in_pairs,
+        KEEPS_PREACTIVATION=epilogue.keeps_preactivation,
+        HAS_PROGRAM=epilogue.program is not None,
+    )
+
+
+def epilogue_buffers(
+    out: Spec, preactivation: Spec | None, bias: Spec | None, residual: Spec | None
+) -> list[Spec | Operands]:
+    """In the order of EPILOGUE_BUFFERS. A program's own follow."""
+    return [operand for operand in (out, preactivation, bias, residual) if operand is not None]
 
 
 def _epilogues() -> Iterator[Epilogue]:

@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from mps_ops.codegen import parameters
 from mps_ops.ops.axes import Axis, merge_axes, require_few_axes
+from mps_ops.ops.gemm.epilogue import epilogue_buffers
+from mps_ops.ops.generated.epilogue import Fused
 from mps_ops.registry.problems import VECTOR_BYTES, Epilogue, GemmProblem, OperandLayout
+from mps_ops.runtime.plan import Operands
 from mps_ops.runtime.spec import Spec
 
 _PARAMS_FILE = "gemm/params.h"
@@ -37,6 +40,7 @@ class Matrices(NamedTuple):
     residual: MatrixStrides = MatrixStrides()
     last_k: int = 0
     last_slice: int = _NEVER
+    fused: tuple[MatrixStrides, ...] = ()  # a program's operands, which are packed with it
 
     @property
     def batch(self) -> int:
@@ -48,12 +52,14 @@ class Matrices(NamedTuple):
 
     def pack(self, swizzle: int = 1) -> bytes:
         derived = {"swizzle_log": swizzle.bit_length() - 1, "batch_axes": len(self.batch_sizes)}
-        return parameters.pack(_PARAMS_FILE, "GemmParams", **derived, **self._asdict())
+        fields = self._asdict()
+        del fields["fused"]
+        return parameters.pack(_PARAMS_FILE, "GemmParams", **derived, **fields)
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """out = activation(a @ b + bias + residual)."""
+    """out = activation(fused(a @ b + bias + residual))."""
 
     matrices: Matrices
     a: Spec
@@ -63,6 +69,7 @@ class Gemm:
     residual: Spec | None = None
     activation: str = "none"
     preactivation: Spec | None = None
+    fused: Fused | None = None
 
     @classmethod
     def of(
@@ -74,10 +81,11 @@ class Gemm:
         residual: Spec | None = None,
         activation: str = "none",
         preactivation: Spec | None = None,
+        fused: Fused | None = None,
     ) -> "Gemm":
         """All broadcast to out, which has two axes or more."""
-        matrices = _read_matrices(a, b, out, bias, residual)
-        return cls(matrices, a, b, out, bias, residual, activation, preactivation)
+        matrices = _read_matrices(a, b, out, bias, residual, *(fused.views if fused else ()))
+        return cls(matrices, a, b, out, bias, residual, activation, preactivation, fused)
 
     def with_one_row_if_possible(self) -> "Gemm":
         """A matrix times a column is that column, as a row, times the transposed matrix."""
@@ -92,14 +100,14 @@ class Gemm:
             out=old.out.transposed(),
             bias=old.bias.transposed(),
             residual=old.residual.transposed(),
+            fused=tuple(each.transposed() for each in old.fused),
         )
         return replace(self, matrices=matrices, a=self.b, b=self.a)
 
     @property
-    def epilogue_buffers(self) -> list[Spec]:
-        """In the order of EPILOGUE_BUFFERS."""
-        operands = (self.out, self.preactivation, self.bias, self.residual)
-        return [operand for operand in operands if operand is not None]
+    def epilogue_buffers(self) -> list[Spec | Operands]:
+        own = self.fused.arguments("gemm/output.h", self.matrices.fused) if self.fused else []
+        return epilogue_buffers(self.out, self.preactivation, self.bias, self.residual) + own
 
     @functools.cached_property
     def problem(self) -> GemmProblem:
@@ -115,6 +123,10 @@ class Gemm:
             has_residual=self.residual is not None,
             keeps_preactivation=self.preactivation is not None,
             addends_in_pairs=bool(in_pairs) and all(in_pairs),
+            program=self.fused.program([each.row != 0 for each in self.matrices.fused])
+            if self.fused
+            else None,
+            widens=self.out.dtype != self.a.dtype and self.fused is not None,
         )
         batch, dtype = self.matrices.batch, self.a.dtype
         return GemmProblem(m, n, k, batch, dtype, layout_a, layout_b, epilogue, (pitch_a, pitch_b))
@@ -148,12 +160,13 @@ def _read_matrices(a: Spec, b: Spec, out: Spec, *addends: Spec | None) -> Matric
         axes.remove(rows)
     require_few_axes(axes, _batch_axes())
 
-    of_a, of_b, of_out, bias, residual = (
+    of_a, of_b, of_out, bias, residual, *fused = (
         MatrixStrides(rows.strides[i], each[-1], tuple(axis.strides[i] for axis in axes))
         for i, each in enumerate(strides)
     )
     sizes = tuple(axis.size for axis in axes)
-    return Matrices(rows.size, n, k, sizes, of_a, of_b._replace(row=b_row), of_out, bias, residual)
+    operands = of_a, of_b._replace(row=b_row), of_out, bias, residual
+    return Matrices(rows.size, n, k, sizes, *operands, fused=tuple(fused))
 
 
 def layout_and_pitch(

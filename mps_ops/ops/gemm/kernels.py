@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.gemm.epilogue import epilogue_macros, name_suffix
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.ops.gemm.epilogue import assemble_with, name_suffix
 from mps_ops.ops.gemm.geometry import Gemm
 from mps_ops.ops.gemm.trial import gemm_trial, ragged
 from mps_ops.registry.configs import Config, GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
@@ -53,9 +53,10 @@ class GemmKernel(Kernel):
     @property
     def source(self) -> str:
         _, macros = tile_macros(self.tile, self.a, self.b)
-        macros.update(epilogue_macros(self.epilogue, self.dtype))
         file = _FILES[type(self.tile)]
-        return assemble(file, KERNEL_NAME=self.name, ALIGNED=self.aligned, **macros)
+        return assemble_with(
+            self.epilogue, self.dtype, file, KERNEL_NAME=self.name, ALIGNED=self.aligned, **macros
+        )
 
     def launch(self, plan: Plan, gemm: Gemm, config: Config, flops: int = 0) -> None:
         matrices = gemm.matrices

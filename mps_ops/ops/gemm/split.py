@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.gemm.epilogue import epilogue_macros, name_suffix
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.ops.gemm.epilogue import assemble_with, name_suffix
 from mps_ops.ops.gemm.geometry import Gemm, Matrices, MatrixStrides
 from mps_ops.ops.gemm.kernels import GemmKernel
 from mps_ops.ops.gemm.trial import gemm_trial
@@ -35,8 +35,9 @@ class JoinKernel(Kernel):
 
     @property
     def source(self) -> str:
-        macros = epilogue_macros(self.epilogue, self.dtype)
-        return assemble("gemm/join.metal", KERNEL_NAME=self.name, THREADS=_THREADS, **macros)
+        return assemble_with(
+            self.epilogue, self.dtype, "gemm/join.metal", KERNEL_NAME=self.name, THREADS=_THREADS
+        )
 
     def launch(self, plan: Plan, gemm: Gemm, slices: Spec, config: Config | None = None) -> None:
         """`slices` is dense: (slices, batch, m, n)."""

@@ -1,6 +1,6 @@
 """Sample operands for a GEMM problem, and the trial that every GEMM kernel makes of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mps_ops.ops.activations import ACTIVATIONS
 from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.ops.generated.epilogue import Fused, product_trial
 from mps_ops.ops.samples import fenced_sample
 from mps_ops.registry.problems import VECTOR_BYTES, GemmProblem, OperandLayout
 from mps_ops.runtime.plan import Plan, Trial
@@ -53,15 +54,20 @@ def gemm_trial(
         results["preactivation"] = expected
     slices = [torch.einsum("bmk,bkn->kbmn", a, b).float().contiguous()] if as_slices else []
 
-    def plan_trial(plan: Plan, *specs: Spec) -> list[Spec]:
-        dtype = torch.float32 if epilogue.is_partial else problem.dtype
-        outputs = {name: plan.allocate(expected.shape, dtype) for name in results}
-        operands = dict(zip(inputs, specs[len(slices) :], strict=True))
-        gemm = Gemm.of(**operands, **outputs, activation=epilogue.activation)
-        launch(plan, replace(gemm, a=specs[0]))
-        return list(outputs.values())
+    dtype = epilogue.result_dtype(problem.dtype)
 
-    return Trial([*slices, *inputs.values()], plan_trial, list(results.values()))
+    def plan_product(
+        plan: Plan, specs: Sequence[Spec], outputs: Sequence[Spec], fused: Fused | None
+    ) -> None:
+        named = dict(zip([*inputs, *results], [*specs[len(slices) :], *outputs], strict=True))
+        launch(
+            plan, replace(Gemm.of(**named, activation=epilogue.activation, fused=fused), a=specs[0])
+        )
+
+    operands = [*slices, *inputs.values()]
+    return product_trial(
+        operands, list(results.values()), dtype, epilogue.program, plan_product, generator
+    )
 
 
 def ragged(size: int, *, in_vectors: bool) -> int:

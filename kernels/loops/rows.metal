@@ -1,0 +1,102 @@
+// Runs a generated program that reduces along rows. A row has a power of two of a simdgroup's
+// lanes, or else a whole threadgroup. If it fits in one round it stays in registers; a longer one
+// is read again after each reduction. Sums are in a fixed order. Macros: KERNEL_NAME, THREADS, and
+// the share's.
+#include "loops/reducers.h"
+#include "loops/share.h"
+#include "program.h"
+
+CONSTANT int SIMDGROUPS = THREADS / 32;
+
+template <int WIDTH>
+struct Walk {
+  Share<WIDTH, ACCESSES> share;
+  constant LoopParams* loop;
+  threadgroup float* exchange;
+  uint lane;  // in the row
+  uint length;
+
+  METAL_FUNC Walk(uint2 lane_and_row, constant Access* accesses, constant LoopParams& params,
+                  threadgroup float* scratch) thread {
+    loop = &params;
+    exchange = scratch;
+    lane = lane_and_row.x;
+    // Spare threads stay for the shuffles, on a row of no length.
+    length = lane_and_row.y < params.rows ? params.length : 0;
+    share.enter_row(min(lane_and_row.y, params.rows - 1), accesses, params);
+  }
+
+  METAL_FUNC uint rounds() const thread {
+    return loop->rounds;
+  }
+
+  METAL_FUNC void seek(uint round) thread {
+    UNROLL
+    for (int piece = 0; piece < ITEMS / WIDTH; ++piece) {
+      const uint column = ((round * (ITEMS / WIDTH) + piece) * loop->lanes.value + lane) * WIDTH;
+      share.template place<0>(piece, column, *loop);
+      share.is_there[piece] = column < length;
+    }
+  }
+
+  template <typename Reducer>
+  METAL_FUNC void add(thread Reducer& reducer, thread const Items<float>& terms) const thread {
+    bool is_there[ITEMS];
+    UNROLL
+    for (int item = 0; item < ITEMS; ++item) {
+      is_there[item] = share.is_there[item / WIDTH];
+    }
+    reducer.template add<ITEMS>(terms.at, is_there);
+  }
+
+  // Every thread of the row gets the result. Each reduction has its own part of the exchange, which
+  // saves a second barrier.
+  template <typename Operation>
+  METAL_FUNC float across_row(float value, int reduction) const thread {
+    const uint lanes = loop->lanes.value;
+    UNROLL
+    for (uint distance = 1; distance < 32; distance *= 2) {
+      if (distance < lanes) {
+        value = Operation::combine(value, simd_shuffle_xor(value, ushort(distance)));
+      }
+    }
+    if (lanes <= 32) {
+      return value;
+    }
+    threadgroup float* values = exchange + reduction * SIMDGROUPS;
+    if (lane % 32 == 0) {
+      values[lane / 32] = value;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const uint source = lane % SIMDGROUPS;
+    value = source < lanes / 32 ? values[source] : Operation::identity();
+    UNROLL
+    for (uint distance = 1; distance < SIMDGROUPS; distance *= 2) {
+      value = Operation::combine(value, simd_shuffle_xor(value, ushort(distance)));
+    }
+    return value;
+  }
+
+  template <typename Value, typename T>
+  METAL_FUNC void write_once(Value value, device T* buffer, int access) const thread {
+    if (lane == 0 && length > 0) {
+      buffer[share.starts[access]] = T(value);
+    }
+  }
+};
+
+KERNEL(THREADS)
+void KERNEL_NAME(PROGRAM_BUFFERS, constant LoopParams& loop,
+                 uint index [[thread_position_in_grid]]) {
+  threadgroup float exchange[REDUCTIONS * SIMDGROUPS];
+
+  const uint2 lane_and_row = split(index, loop.lanes);
+  const Program program = {PROGRAM_OPERANDS};
+  if (loop.in_quads) {
+    Walk<4> walk(lane_and_row, operands.accesses, loop, exchange);
+    program.run(walk);
+  } else {
+    Walk<1> walk(lane_and_row, operands.accesses, loop, exchange);
+    program.run(walk);
+  }
+}

@@ -1,0 +1,154 @@
+// A thread's share of a loop: a few pieces, each of WIDTH neighbours along the innermost axis.
+// A generated program reads its operands, and writes its results, through this.
+// Macros: DEPTH, the number of axes along which a thread's pieces lie; and ITEMS, of one thread.
+#pragma once
+
+#include "divisor.h"
+#include "functions.h"
+
+CONSTANT int LOOP_AXES = 8;
+
+// An offset as a function of the place in the loop. It may wrap around, as a negative one does.
+struct Access {
+  uint start;
+  uint limit;  // if it is a guard: the offset must be under it
+  uint strides[LOOP_AXES];
+};
+
+// Axes are innermost first. The first DEPTH are a row's, and the rest count the rows.
+struct LoopParams {
+  uint in_quads;  // whether every operand can be moved four elements at a time
+  uint rows;
+  uint length;  // of what a row's threads walk through
+  uint rounds;
+  uint axes;
+  Divisor lanes;  // the threads of a row
+  Divisor slices;
+  Divisor sizes[LOOP_AXES];
+};
+
+template <typename T>
+struct Items {
+  T at[ITEMS];
+};
+
+// One flag for each piece.
+using Mask = uint;
+CONSTANT Mask EVERYWHERE = ~0u;
+
+template <int WIDTH, int COUNT>
+struct Share {
+  CONSTANT int PIECES = ITEMS / WIDTH;
+
+  constant Access* accesses;
+  uint starts[COUNT];
+  uint places[PIECES][DEPTH];
+  bool is_there[PIECES];
+
+  METAL_FUNC void enter_row(uint row, constant Access* all, constant LoopParams& loop) thread {
+    accesses = all;
+    UNROLL
+    for (int access = 0; access < COUNT; ++access) {
+      starts[access] = all[access].start;
+    }
+    for (uint axis = DEPTH; axis < loop.axes; ++axis) {
+      const uint2 digits = split(row, loop.sizes[axis]);
+      UNROLL
+      for (int access = 0; access < COUNT; ++access) {
+        starts[access] += digits.x * all[access].strides[axis];
+      }
+      row = digits.y;
+    }
+  }
+
+  // `index` counts along the axes from FIRST to DEPTH.
+  template <int FIRST>
+  METAL_FUNC void place(int piece, uint index, constant LoopParams& loop) thread {
+    UNROLL
+    for (int axis = FIRST; axis + 1 < DEPTH; ++axis) {
+      const uint2 digits = split(index, loop.sizes[axis]);
+      places[piece][axis] = digits.x;
+      index = digits.y;
+    }
+    places[piece][DEPTH - 1] = index;
+  }
+
+  // A guard: where a piece of a concatenation is the one that counts.
+  METAL_FUNC Mask within(int access) const thread {
+    Mask mask = 0;
+    UNROLL
+    for (int piece = 0; piece < PIECES; ++piece) {
+      mask |= uint(offset<false>(access, piece) < accesses[access].limit) << piece;
+    }
+    return mask;
+  }
+
+  static METAL_FUNC bool holds(Mask mask, int item) {
+    return (mask >> (item / WIDTH) & 1) != 0;
+  }
+
+  METAL_FUNC uint position(int access, int item) const thread {
+    return offset<false>(access, item / WIDTH) + item % WIDTH * accesses[access].strides[0];
+  }
+
+  // For what is the same all along a row.
+  template <typename T>
+  METAL_FUNC T read_once(device const T* buffer, int access) const thread {
+    return buffer[starts[access]];
+  }
+
+  // Unless it VARIES along the innermost axis, one element serves a whole piece.
+  template <bool VARIES, typename Value, typename T>
+  METAL_FUNC void read(thread Items<Value>& items, device const T* buffer, int access,
+                       Mask mask) const thread {
+    UNROLL
+    for (int piece = 0; piece < PIECES; ++piece) {
+      const bool is_wanted = is_there[piece] && holds(mask, piece * WIDTH);
+      vec<T, 4> stored = vec<T, 4>(T(0.0f));
+      if (is_wanted && VARIES && WIDTH == 4) {
+        stored = *reinterpret_cast<device const vec<T, 4>*>(buffer + offset<true>(access, piece));
+      } else if (is_wanted) {
+        stored.x = buffer[offset<false>(access, piece)];
+      }
+      UNROLL
+      for (int i = 0; i < WIDTH; ++i) {
+        items.at[piece * WIDTH + i] = Value(stored[VARIES ? i : 0]);
+      }
+    }
+  }
+
+  template <typename Value, typename T>
+  METAL_FUNC void write(thread const Items<Value>& items, device T* buffer,
+                        int access) const thread {
+    UNROLL
+    for (int piece = 0; piece < PIECES; ++piece) {
+      if (is_there[piece]) {
+        write_piece(items.at + piece * WIDTH, buffer + offset<WIDTH == 4>(access, piece));
+      }
+    }
+  }
+
+  template <typename Value, typename T>
+  static METAL_FUNC void write_piece(thread const Value* values, device T* target) {
+    vec<T, 4> stored = vec<T, 4>(T(0.0f));
+    UNROLL
+    for (int i = 0; i < WIDTH; ++i) {
+      stored[i] = T(values[i]);
+    }
+    if (WIDTH == 4) {
+      *reinterpret_cast<device vec<T, 4>*>(target) = stored;
+    } else {
+      *target = stored.x;
+    }
+  }
+
+  template <bool IS_DENSE>
+  METAL_FUNC uint offset(int access, int piece) const thread {
+    uint sum = starts[access];
+    UNROLL
+    for (int axis = 0; axis < DEPTH; ++axis) {
+      sum += places[piece][axis] * (IS_DENSE && axis == 0 ? 1 : accesses[access].strides[axis]);
+    }
+    return sum;
+  }
+};

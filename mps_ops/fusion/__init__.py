@@ -1,0 +1,1 @@
+"""Private. The fusion engine: docs/architecture.md follows a function through it."""

@@ -1,0 +1,79 @@
+"""mps_ops.fuse, and the classes that make a module's own forward run fused."""
+
+import functools
+import inspect
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from mps_ops.fusion.fused import Recordings
+from mps_ops.fusion.lowering.rules import Options
+
+Fusable = TypeVar("Fusable", bound=Callable[..., Any])
+
+ORIGINAL_CLASSES: dict[type, type[torch.nn.Module]] = {}  # by the class that stands in for it
+
+
+def fuse(function: Fusable) -> Fusable:
+    """Makes a function or a module of ordinary PyTorch run as the fewest kernels, on mps.
+
+    For a module, the result is a twin that shares all of its state. The original stays as it was.
+    """
+    if isinstance(function, torch.nn.Module):
+        original = ORIGINAL_CLASSES.get(type(function), type(function))
+        twin = object.__new__(fused_class(original, for_models=False))
+        object.__setattr__(twin, "__dict__", vars(function))
+        return cast(Fusable, twin)
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"fuse takes a function or a torch.nn.Module, not {function!r}")
+    recordings = Recordings(getattr(function, "__name__", "fuse"), Options())
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        return recordings.call(function, args, kwargs)
+
+    return cast(Fusable, fused)
+
+
+@functools.cache
+def fused_class(original: type[torch.nn.Module], *, for_models: bool) -> type[torch.nn.Module]:
+    """A subclass of the same name. It keeps nothing on an instance, so copies start afresh."""
+    by_module: weakref.WeakKeyDictionary[torch.nn.Module, Recordings] = weakref.WeakKeyDictionary()
+
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original.forward(self, *args, **kwargs)
+        if (recordings := by_module.get(self)) is None:
+            recordings = by_module[self] = Recordings(original.__name__, Options(for_models))
+        return recordings.call(types.MethodType(original.forward, self), args, kwargs)
+
+    def reduce(self: torch.nn.Module, protocol: int) -> Any:
+        return new_fused_module, (original, for_models), self.__getstate__()
+
+    forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
+    names = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+    }
+    made = types.new_class(
+        original.__name__,
+        (original,),
+        exec_body=lambda body: body.update(names, forward=forward, __reduce_ex__=reduce),
+    )
+    ORIGINAL_CLASSES[made] = original
+    return made
+
+
+def new_fused_module(original: type[torch.nn.Module], for_models: bool) -> torch.nn.Module:
+    """Pickles name this, so its public path and its arguments must never change."""
+    return object.__new__(fused_class(original, for_models=for_models))
+
+
+new_fused_module.__module__ = "mps_ops.nn"
+new_fused_module.__name__ = new_fused_module.__qualname__ = "_new_fused_module"

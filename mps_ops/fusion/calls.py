@@ -1,0 +1,107 @@
+"""A recorded call of a PyTorch function, and whether the engine can take it."""
+
+import enum
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mps_ops.fusion.graph.nodes import Input, Scalar, Unfusable
+from mps_ops.fusion.lowering.promotion import require_dtype
+from mps_ops.fusion.lowering.rules import RULES
+from mps_ops.fusion.scheduling.schedule import target
+from mps_ops.fusion.trees import leaves, mapped
+
+_CHANGING_OPERATORS = {
+    getattr(operator, f"i{name}")
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()
+}
+_CHANGE_SILENTLY = ("setitem", "batch_norm", "instance_norm", "embedding", "backward")
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A value of the function: one of its inputs, or a call's result."""
+
+    slot: int
+
+
+class Role(enum.Enum):
+    FUSABLE = enum.auto()
+    PYTHON = enum.auto()  # on sizes, numbers or tuples: it goes wherever its arguments are
+    STOCK = enum.auto()
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    result: Ref
+    role: Role = Role.STOCK
+    reason: str | None = None  # given if it is to show as a fallback
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    @property
+    def reads(self) -> list[Ref]:
+        return leaves(Ref, (self.args, self.kwargs))
+
+    @property
+    def may_change_tensors(self) -> bool:
+        name, named = self.name, self.kwargs
+        rule = RULES.get(self.function)
+        is_spelt_so = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+        has_flag = (
+            named.get("inplace")
+            or named.get("out") is not None
+            or (rule and "inplace" in rule.lower.__code__.co_varnames and True in self.args[1:])
+        )
+        is_known_to = self.function in _CHANGING_OPERATORS or any(
+            each in name for each in _CHANGE_SILENTLY
+        )
+        return bool(
+            is_spelt_so
+            or has_flag
+            or is_known_to
+            or (rule and rule.in_place)
+            or name.startswith("__i")
+        )
+
+    def arguments(self, values: Mapping[int, Any] | Sequence[Any]) -> tuple[Any, Any]:
+        args, kwargs = mapped(Ref, lambda ref: values[ref.slot], (self.args, self.kwargs))
+        return args, kwargs
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", function)).removesuffix(".default")
+
+
+def is_ours(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.device.type == target.device_type
+
+
+def node_for(
+    tensor: Tensor, float_position: int = 0, shape: Any = None, strides: Any = None
+) -> Input | Scalar:
+    """A CPU tensor of no axes joins the call's floats."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise Unfusable("a tensor is sparse, nested or lazily negated")
+    if is_ours(tensor):
+        shape, strides = (tensor.shape, tensor.stride()) if shape is None else (shape, strides)
+        return Input(tuple(shape), require_dtype(tensor.dtype), tuple(strides), ())
+    if not tensor.is_cpu or tensor.dim() or tensor.requires_grad or tensor.is_complex():
+        raise Unfusable(f"it has a tensor of shape {tuple(tensor.shape)} on {tensor.device}")
+    return Scalar((), tensor.dtype, (), (), position=float_position, is_tensor=True)
+
+
+def float_node(position: int = 0) -> Scalar:
+    return Scalar((), torch.float32, (), (), position=position)
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return torch.get_autocast_dtype("mps") if torch.is_autocast_enabled("mps") else None

@@ -1,0 +1,154 @@
+"""Makes views, concatenations and reductions."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from mps_ops.fusion.graph import layouts
+from mps_ops.fusion.graph.layouts import Sizes
+from mps_ops.fusion.graph.nodes import (
+    Cat,
+    Node,
+    Pick,
+    Reduce,
+    Remap,
+    Reshape,
+    Unfusable,
+    View,
+    copy,
+    literal,
+    scalar,
+)
+from mps_ops.ops.conv.call import is_channels_last
+from mps_ops.runtime.spec import Spec, dense_strides
+
+_PARTS_OF_A_CAT = 16  # more are nested, so that a kernel can be cut between them
+
+
+def remap(
+    source: Node, shape: Sequence[int], picks: Sequence[Pick], detaches: bool = False
+) -> Node:
+    strides = [0] * len(shape)
+    for pick, step in zip(picks, source.strides, strict=True):
+        if pick.axis is not None:
+            strides[pick.axis] = step * pick.step
+    return Remap(tuple(shape), source.dtype, tuple(strides), (source,), tuple(picks), detaches)
+
+
+def detach(source: Node) -> Node:
+    return remap(source, source.shape, list(map(Pick, range(source.rank))), detaches=True)
+
+
+def permute(source: Node, axes: Sequence[int]) -> Node:
+    picks = [Pick(axes.index(axis)) for axis in range(source.rank)]
+    return remap(source, [source.shape[axis] for axis in axes], picks)
+
+
+def transpose(source: Node, first: int = -2, second: int = -1) -> Node:
+    axes = list(range(source.rank))
+    axes[first], axes[second] = axes[second], axes[first]
+    return permute(source, axes)
+
+
+def narrow(source: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
+    picks = list(map(Pick, range(source.rank)))
+    picks[axis] = Pick(axis, start, step)
+    return remap(source, with_size(source.shape, axis, count), picks)
+
+
+def expand(source: Node, shape: Sequence[int]) -> Node:
+    if layouts.broadcast_shape(source.shape, tuple(shape)) != tuple(shape):
+        raise ValueError(f"the shape {source.shape} does not expand to {tuple(shape)}")
+    own = enumerate(source.shape, len(shape) - source.rank)
+    return remap(source, shape, [Pick(axis if size == shape[axis] else None) for axis, size in own])
+
+
+def reshape(source: Node, shape: Sequence[int]) -> Node:
+    """Of a contiguous copy, where the strides allow no view."""
+    shape = tuple(shape)
+    if math.prod(shape) != source.numel or min(shape, default=0) < 0:
+        raise ValueError(f"the shape {shape} does not hold the elements of {source.shape}")
+    strides = layouts.view_strides(source.shape, source.strides, shape)
+    if strides is None:
+        source, strides = copy(source, strides=dense_strides(source.shape)), dense_strides(shape)
+    return Reshape(shape, source.dtype, strides, (source,))
+
+
+def unsqueeze(source: Node, axis: int) -> Node:
+    axis %= source.rank + 1
+    return reshape(source, (*source.shape[:axis], 1, *source.shape[axis:]))
+
+
+def without_axes(source: Node, axes: Iterable[int]) -> Node:
+    dropped = set(axes)
+    return reshape(source, [n for axis, n in enumerate(source.shape) if axis not in dropped])
+
+
+def viewed_again(view: Node, base: Node) -> Node:
+    """The same view of another base."""
+    if not isinstance(view, View):
+        return base
+    source = viewed_again(view.sources[0], base)
+    if isinstance(view, Remap):
+        return remap(source, view.shape, view.picks, view.detaches)
+    return reshape(source, view.shape)
+
+
+def with_size(shape: Sizes, axis: int, size: int) -> Sizes:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def spec_of(node: Node) -> Spec:
+    """For the operators' own shape rules."""
+    return Spec(0, torch.device("mps"), node.dtype, node.shape, node.strides)
+
+
+def lies_channels_last(node: Node) -> bool:
+    return is_channels_last(spec_of(node))
+
+
+def cat(parts: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
+    if len({with_size(each.shape, axis, 0) for each in parts}) > 1:
+        raise ValueError(f"the shapes {[each.shape for each in parts]} differ off axis {axis}")
+    if len(parts) > _PARTS_OF_A_CAT:
+        half = len(parts) // 2
+        parts = [cat(parts[:half], axis, dtype), cat(parts[half:], axis, dtype)]
+    shape = with_size(parts[0].shape, axis, sum(each.shape[axis] for each in parts))
+    laid_out = [each for each in parts if any(each.strides)]
+    strides = dense_strides(shape, bool(laid_out) and all(map(lies_channels_last, laid_out)))
+    return Cat(shape, dtype, strides, tuple(each for each in parts if each.numel), axis)
+
+
+def pad(source: Node, axis: int, before: int, after: int, value: Node | None = None) -> Node:
+    value = literal(0, source.dtype) if value is None else value
+    ends = [expand(value, with_size(source.shape, axis, size)) for size in (before, after)]
+    return cat([ends[0], source, ends[1]], axis, source.dtype)
+
+
+def reduce(op: str, source: Node, axes: Iterable[int], *centre: Node) -> Node:
+    axes = tuple(sorted(axes))
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
+    if source.numel == 0:
+        if op in ("max", "min") and 0 not in shape:
+            raise Unfusable(f"an empty axis has no {op}")
+        return copy(expand(literal(0), shape))
+    strides = layouts.strides_in(source.order, shape)
+    return Reduce(shape, torch.float32, strides, (source, *centre), op, axes)
+
+
+def count_along(source: Node, axes: Iterable[int]) -> int:
+    return math.prod(source.shape[axis] for axis in axes)
+
+
+def mean(source: Node, axes: Sequence[int]) -> Node:
+    return reduce("sum", source, axes) / scalar(count_along(source, axes))
+
+
+def sum_to(source: Node, shape: Sizes) -> Node:
+    """Undoes a broadcast."""
+    if source.shape == shape:
+        return source
+    padded = (1,) * (source.rank - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != source.shape[axis]]
+    return reshape(reduce("sum", source, axes) if axes else source, shape)

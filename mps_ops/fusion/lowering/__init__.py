@@ -1,0 +1,95 @@
+"""From calls of PyTorch's functions to the graph's nodes. Each module here registers its rules."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mps_ops.fusion.graph.nodes import Node, Scalar, Unfusable
+from mps_ops.fusion.lowering import (
+    activations,
+    arithmetic,
+    conversions,
+    norms,
+    products,
+    reductions,
+    views,
+)
+from mps_ops.fusion.lowering.context import Context
+from mps_ops.fusion.lowering.promotion import cast
+from mps_ops.fusion.lowering.rules import RULES, Changed
+from mps_ops.fusion.lowering.updates import Memory
+from mps_ops.fusion.trees import leaves, mapped
+from mps_ops.runtime import private_torch
+
+# Autocast treats these as it does the operators that they are made of.
+_AUTOCAST_AS = {
+    **dict.fromkeys(("__pow__", "__rpow__", "square"), "pow"),
+    **dict.fromkeys(("__rtruediv__", "__rdiv__"), "reciprocal"),
+    **dict.fromkeys(("norm", "vector_norm", "normalize"), "linalg_vector_norm"),
+    "arccos": "acos",
+    "arcsin": "asin",
+}
+_NEVER_WIDENED = {
+    *"linear matmul mm bmm mv addmm baddbmm addmv conv1d conv2d conv_transpose2d".split(),
+    *"prelu addcmul addcdiv atan2".split(),
+}
+
+
+class Lowering(Context):
+    """One graph in the making."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.memory = Memory()
+
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Raises Unfusable, for bad arguments too: stock then has the better words for them."""
+        args, kwargs = mapped(Node, self.memory.current, (args, kwargs))
+        if is_on_python_values(function, args, leaves(Node, (args, kwargs))):
+            return function(*args, **kwargs)
+        rule = RULES.get(function)
+        if rule is None or kwargs.get("out") is not None:
+            raise Unfusable("we have no rule for it" + " with out=" * (rule is not None))
+        if not rule.in_place and self.widens(rule.name) and kwargs.get("dtype") is None:
+            args, kwargs = mapped(Node, _widened, (args, kwargs))
+        try:
+            result = rule.lower(*[self] * rule.takes_context, *args, **kwargs)
+            if rule.in_place and not isinstance(result, Changed):
+                result = Changed(args[0], [(args[0], result)])
+            for target, value in result.updates if isinstance(result, Changed) else ():
+                self.memory.update(target, value)
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise Unfusable(f"we cannot take its arguments: {error}") from error
+        return result.result if isinstance(result, Changed) else result
+
+    def widens(self, name: str) -> bool:
+        """Whether autocast would run it in float32."""
+        if self.autocast is None or name in _NEVER_WIDENED:
+            return False
+        return _AUTOCAST_AS.get(name, name) in private_torch.names_under_autocast()
+
+
+def is_on_python_values(
+    function: Callable[..., Any], args: Sequence[Any], tensors: Sequence[Any]
+) -> bool:
+    """As when it takes one of several results, or works out a size."""
+    return not tensors or (
+        function in (operator.getitem, getattr) and isinstance(args[0], tuple | list)
+    )
+
+
+def _widened(node: Node) -> Node:
+    return (
+        cast(node, torch.float32) if node.kind == "float" and not isinstance(node, Scalar) else node
+    )

@@ -1,0 +1,85 @@
+"""PyTorch's type promotion, and conversions between the kinds that a kernel computes in."""
+
+import functools
+import numbers
+from typing import Any
+
+import torch
+
+from mps_ops.codegen.operations import STORED_AS, cast_name, kind_of
+from mps_ops.fusion.graph import nodes
+from mps_ops.fusion.graph.nodes import Node, Scalar, Unfusable, pointwise
+
+_EXACT_IN_FLOAT32 = 2**24
+_CATEGORIES = {"bool": 0, "long": 1, "float": 2}
+
+
+def _tier_and_dtype(value: Any) -> tuple[int, torch.dtype]:
+    """Tensors with axes come first, then those with none, then Python's numbers."""
+    if isinstance(value, Node) and (not isinstance(value, Scalar) or value.is_tensor):
+        return int(value.rank == 0), value.dtype
+    if isinstance(value, bool):
+        return 2, torch.bool
+    if isinstance(value, numbers.Integral):
+        return 2, torch.int64
+    if isinstance(value, numbers.Real | Scalar):
+        return 2, torch.get_default_dtype()
+    raise Unfusable(f"it has a {type(value).__name__} for an operand")
+
+
+def result_dtype(*values: Any) -> torch.dtype:
+    """A later tier counts only if it is of a higher category."""
+    described = sorted(map(_tier_and_dtype, values), key=lambda each: each[0])
+    result = None
+    for tier in dict.fromkeys(tier for tier, _ in described):
+        dtype = functools.reduce(torch.promote_types, (d for t, d in described if t == tier))
+        if result is None or _CATEGORIES[kind_of(dtype)] > _CATEGORIES[kind_of(result)]:
+            result = dtype
+    assert result is not None
+    return require_dtype(result)
+
+
+def floating_dtype(*values: Any) -> torch.dtype:
+    dtype = result_dtype(*values)
+    return dtype if dtype.is_floating_point else require_dtype(torch.get_default_dtype())
+
+
+def require_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in STORED_AS:
+        raise Unfusable(f"we have no kernel for {dtype}")
+    return dtype
+
+
+def operand(value: Any, dtype: torch.dtype = torch.float32) -> Node:
+    """In the kind of `dtype`. A float is not rounded."""
+    kind = kind_of(dtype)
+    if not isinstance(value, Node):
+        _tier_and_dtype(value)
+        if kind == "long" and abs(value) > _EXACT_IN_FLOAT32:
+            raise Unfusable(f"the integer {value} is past 2^24")
+        value = nodes.scalar(float(value))
+    elif isinstance(value, Scalar):
+        if kind == "long" and value.kind == "long":
+            raise Unfusable("it has integer arithmetic on a CPU tensor")
+        value = Scalar((), torch.float32, (), (), value.value, value.position)
+    if value.kind == kind:
+        return value
+    widest = torch.float32 if kind == "float" else dtype
+    return pointwise(cast_name(widest), value, dtype=widest)
+
+
+def cast(value: Any, dtype: torch.dtype) -> Node:
+    """As a user's own cast: it rounds there and then."""
+    node = operand(value, require_dtype(dtype))
+    if node.dtype == dtype:
+        return node
+    if torch.promote_types(node.dtype, dtype) == dtype:
+        return nodes.copy(node, dtype)
+    return pointwise(cast_name(dtype), node, dtype=dtype)
+
+
+def finished_as(node: Node, dtype: torch.dtype) -> Node:
+    """An integer wraps around at once. A float is rounded only if it is stored."""
+    if node.kind == "float" == kind_of(dtype):
+        return nodes.stored_as(node, dtype)
+    return cast(node, dtype)

@@ -1,0 +1,120 @@
+"""What a function is given while it is traced, in place of its tensors and floats."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from mps_ops.fusion.calls import Ref
+from mps_ops.runtime import private_torch
+
+if TYPE_CHECKING:
+    from mps_ops.fusion.tracer import Tracer
+
+
+class Untraceable(BaseException):
+    """The whole function must run as stock. No Exception, lest the function catch it."""
+
+
+class DependsOnData(RuntimeError):
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            f"fuse: control flow cannot depend on data, but the function reads a tensor's value "
+            f"with {how}. Use torch.where, or move that part out of the fused function."
+        )
+
+
+class Placeholder(torch.Tensor):
+    """It has a shape, strides, a dtype and a device, but no values."""
+
+    ref: Ref
+    __torch_function__ = private_torch.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    def like(cls, model: Any, ref: Ref, device: torch.device, requires_grad: bool) -> "Placeholder":
+        strides = model.stride() if isinstance(model, torch.Tensor) else model.strides
+        made: Placeholder = private_torch.tensor_without_data(
+            cls,
+            model.shape,
+            strides,
+            dtype=model.dtype,
+            device=device,
+            requires_grad=requires_grad
+            and (model.dtype.is_floating_point or model.dtype.is_complex),
+        )
+        made.ref = ref
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+        from mps_ops.fusion.tracer import is_tracing
+
+        if is_tracing():
+            raise Untraceable(f"it reaches {function} in a way that cannot be recorded")
+        raise RuntimeError(
+            "fuse: this tensor was kept from the tracing of a function, and has no values"
+        )
+
+
+class Number:
+    """A float that may differ in the next call. If its value is read, the trace is for that value."""
+
+    def __init__(self, tracer: "Tracer", ref: Ref, value: float | None) -> None:
+        """It has no value if it came from a tensor."""
+        self.tracer, self.ref, self.value = tracer, ref, value
+
+    __class__ = property(lambda self: float)  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """It lets torch's argument parsers take one. The tracer, which is a mode, comes first."""
+        raise RuntimeError("fuse: this float was kept from the tracing of a function")
+
+    def __float__(self) -> float:
+        if self.value is None:
+            raise DependsOnData(".item()")
+        self.tracer.reads_floats = True
+        return self.value
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(float, name):
+            raise AttributeError(name)
+        return getattr(self.__float__(), name)
+
+
+def is_number(value: Any) -> bool:
+    return type(value) is Number
+
+
+def _arithmetic(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if not all(isinstance(each, int | float) for each in others):
+            return NotImplemented
+        return self.tracer.calculate(function, (*others, self) if is_reflected else (self, *others))
+
+    return method
+
+
+def _by_value(name: str) -> Callable[..., Any]:
+    def method(self: Number, *others: Any) -> Any:
+        if any(isinstance(each, torch.Tensor) for each in others):
+            return NotImplemented
+        return getattr(self.__float__(), name)(
+            *(each.__float__() if is_number(each) else each for each in others)
+        )
+
+    return method
+
+
+for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow":
+    setattr(Number, f"__{_name}__", _arithmetic(getattr(operator, _name)))
+    setattr(Number, f"__r{_name}__", _arithmetic(getattr(operator, _name), is_reflected=True))
+for _name in "neg", "pos", "abs":
+    setattr(Number, f"__{_name}__", _arithmetic(getattr(operator, _name)))
+for (
+    _name
+) in "eq ne lt le gt ge bool int hash round trunc floor ceil format repr str divmod".split():
+    setattr(Number, f"__{_name}__", _by_value(f"__{_name}__"))

@@ -1,0 +1,1 @@
+"""Cuts a graph into the fewest kernels, and runs them."""

@@ -1,0 +1,64 @@
+"""The nodes that are stored whatever else happens, because a kernel must end there."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mps_ops.fusion.graph import nodes
+from mps_ops.fusion.graph.nodes import Node, Product
+
+_DEEPEST_CHAIN = 100  # expansion recurses
+
+
+def first_cuts(graph: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
+    """`graph` has sources first."""
+    cuts = set(outputs)
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph:
+        for source in node.sources:
+            users[source].append(node)
+        if isinstance(node, Product):
+            cuts.update([node], (each.base for each in node.sources))
+        elif isinstance(node, nodes.Partial) or (
+            isinstance(node, nodes.Pointwise) and node.op == "keep"
+        ):
+            cuts.add(node)
+    depths: dict[Node, int] = {}
+    for node in graph:
+        depths[node] = 1 + max(
+            (depths[each] for each in node.sources if each not in cuts), default=0
+        )
+        if depths[node] > _DEEPEST_CHAIN and node is node.base:
+            cuts.add(node)
+    cuts.update(
+        [_end_of_epilogue(node, users, cuts) for node in graph if isinstance(node, Product)]
+    )
+    return {node for node in cuts if not isinstance(node, nodes.Input)}
+
+
+def _end_of_epilogue(product: Product, users: dict[Node, list[Node]], cuts: set[Node]) -> Node:
+    """The last node that all of the product's uses pass through, by pointwise work alone."""
+    end: Node = product
+    pending: set[Node] = {product}
+    while pending:
+        node = min(pending, key=lambda each: each.serial)
+        pending.remove(node)
+        is_no_wider = node.dtype.itemsize <= product.dtype.itemsize or len(users[node]) > 1
+        is_cast = isinstance(node, nodes.Pointwise) and node.op == "copy" and node.sources[0] is end
+        if (
+            not pending
+            and node is node.base
+            and node.kind == "float"
+            and is_no_wider
+            and not (is_cast and node.dtype.itemsize > end.dtype.itemsize)
+        ):
+            end = node
+        if (node in cuts and node is not product) or not all(
+            _keeps_elements(each, product) for each in users[node]
+        ):
+            break
+        pending.update(users[node])
+    return end
+
+
+def _keeps_elements(node: Node, product: Product) -> bool:
+    return isinstance(node, nodes.Pointwise | nodes.View) and node.numel == product.numel

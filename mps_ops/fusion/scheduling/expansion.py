@@ -1,0 +1,176 @@
+"""Expands nodes into the steps for one element, pushing every view down into the loads."""
+
+import math
+from collections.abc import Container
+from typing import NamedTuple
+
+from mps_ops.codegen.program import Step
+from mps_ops.fusion.graph import nodes
+from mps_ops.fusion.graph.nodes import Node
+from mps_ops.fusion.scheduling.indices import Index, Linear, NeedsLoop, Nest, NotLinear
+
+_MOST_STEPS = 1500
+
+Guards = tuple[int, ...]  # steps, all of which hold where a value counts
+
+
+class MustStore(Exception):
+    """The node cannot be computed inside this kernel."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class Reach(NamedTuple):
+    """An access, before the loop has its final axes."""
+
+    buffer: Node | None
+    offset: Linear
+    limit: int = 0
+    is_store: bool = False
+
+
+class Expansion:
+    def __init__(self, nest: Nest, stored: Container[Node], may_repeat_rows: bool = False) -> None:
+        """What is `stored` is loaded. All else is computed."""
+        self.nest, self._stored, self._may_repeat_rows = nest, stored, may_repeat_rows
+        self.steps: dict[Step, int] = {}
+        self.reaches: dict[Reach, int] = {}
+        self.scalars: dict[nodes.Scalar, int] = {}
+        self.columns: list[int] | None = None  # the counters that reductions run along
+        self.may_reduce = True
+        self.product: tuple[Node, Linear] | None = None  # and the offset of the element in hand
+        self.values: dict[tuple[Node, Index, Guards], int] = {}
+        self._guards: dict[int, Linear] = {}
+
+    def step(
+        self, op: str, kind: str, arguments: tuple[int, ...] = (), detail: int | str = 0
+    ) -> int:
+        return self.steps.setdefault(Step(op, kind, arguments, detail), len(self.steps))
+
+    def reach(self, reach: Reach) -> int:
+        return self.reaches.setdefault(reach, len(self.reaches))
+
+    def offset_in(self, node: Node, index: Index) -> Linear:
+        return self.nest.combine(index, node.strides, node.offset)
+
+    def value(self, node: Node, index: Index, guards: Guards = ()) -> int:
+        key = node, self.nest.broadcast(index, node.shape), guards
+        if key not in self.values:
+            self.values[key] = self._compute(*key)
+        return self.values[key]
+
+    def _compute(self, node: Node, index: Index, guards: Guards) -> int:
+        if node.base in self._stored:
+            access = self.reach(Reach(node.base, self.offset_in(node, index)))
+            return self.step("load", node.kind, guards, access)
+        if isinstance(node, nodes.Pointwise | nodes.Write):
+            return self._pointwise(node, index, guards)
+        if isinstance(node, nodes.View):
+            return self._view(node, index, guards)
+        if isinstance(node, nodes.Cat):
+            return self._cat(node, index, guards)
+        if isinstance(node, nodes.Reduce):
+            return self._reduce(node, index, guards)
+        if isinstance(node, nodes.Literal):
+            return self.step("literal", node.kind, detail=repr(float(node.value)))
+        if isinstance(node, nodes.Scalar):
+            return self.step(
+                "scalar", "float", detail=self.scalars.setdefault(node, len(self.scalars))
+            )
+        if isinstance(node, nodes.Position):
+            return self.step("position", "float", detail=self.reach(Reach(None, index[0])))
+        if guards or self.product != (node, self.offset_in(node, index)):
+            raise MustStore(node)
+        return self.step("product", "float")
+
+    def _pointwise(self, node: Node, index: Index, guards: Guards) -> int:
+        is_copy = not isinstance(node, nodes.Pointwise) or node.op in ("copy", "keep", "first")
+        try:
+            arguments = tuple(
+                self.value(each, index, guards) for each in node.sources[: 1 if is_copy else None]
+            )
+        except MustStore as failure:
+            # Store a row's finished statistic, and not the bare sum.
+            is_statistic = node.numel == failure.node.numel < math.prod(self.nest.sizes)
+            raise MustStore(node if is_statistic else failure.node) from None
+        if len(self.steps) > _MOST_STEPS:
+            raise MustStore(node)
+        if is_copy:
+            return arguments[0]
+        assert isinstance(node, nodes.Pointwise)
+        return self.step(node.op, node.kind, arguments)
+
+    def _view(self, node: nodes.View, index: Index, guards: Guards) -> int:
+        (source,) = node.sources
+        if isinstance(node, nodes.Remap):
+            inner = tuple(
+                self.nest.combine([self.nest.zero if axis is None else index[axis]], [step], start)
+                for axis, start, step in node.picks
+            )
+            return self.value(source, inner, guards)
+        try:
+            inner = self.nest.reshaped(index, node.shape, source.shape)
+        except NotLinear:
+            raise MustStore(node.base) from None
+        return self.value(source, inner, guards)
+
+    def _cat(self, node: nodes.Cat, index: Index, guards: Guards) -> int:
+        place, choices = index[node.axis], []
+        for part in node.sources:
+            size, highest = part.shape[node.axis], self.nest.highest(place)
+            if place.start < size and highest >= 0:
+                is_sure = place.start >= 0 and highest < size
+                own = () if is_sure else (self._guard(place, size),)
+                inner = (*index[: node.axis], place, *index[node.axis + 1 :])
+                choices.append((own, self.value(part, inner, guards + own)))
+            place = place.shifted(-size)
+        if not choices:  # an outer guard never holds here
+            return self.step("literal", node.kind, detail="0.0")
+        _, result = choices.pop()
+        for own, value in reversed(choices):
+            result = self.step("where", node.kind, (*own, value, result))
+        return result
+
+    def _guard(self, place: Linear, size: int) -> int:
+        guard = self.step("guard", "bool", detail=self.reach(Reach(None, place, size)))
+        self._guards[guard] = place
+        return guard
+
+    def _reduce(self, node: nodes.Reduce, index: Index, guards: Guards) -> int:
+        used = set().union(*(term.counters for term in index))
+        if self.columns is None and self.may_reduce:
+            self.columns = self._choose_columns(node, used)
+        columns = self.columns
+        if columns is None or used & {*columns} or self._size_of(columns) != node.extent:
+            raise MustStore(node)
+        # A guard on the rows would have to reach the loads. One on the columns does not matter.
+        if any(self._guards[guard].counters - {*columns} for guard in guards):
+            raise MustStore(node)
+        terms, *centre = node.sources
+        try:
+            axes = [axis for axis in terms.order if axis in node.axes]
+            digits = self.nest.digits(self.nest.count(columns), terms.shape, axes)
+        except NotLinear:
+            raise MustStore(node) from None
+        inner = tuple(digits.get(axis, term) for axis, term in enumerate(index))
+        arguments = self.value(terms, inner), *(self.value(each, index) for each in centre)
+        return self.step(node.op, "float", arguments)
+
+    def _choose_columns(self, node: nodes.Reduce, used: set[int]) -> list[int]:
+        sizes, extra = self.nest
+        if extra:
+            return list(range(extra))
+        unused = [counter for counter in range(len(sizes)) if counter not in used]
+        if self._size_of(unused) == node.extent:
+            return unused
+        if unused and not self._may_repeat_rows:
+            raise MustStore(node)
+        terms = node.sources[0]
+        added = [terms.shape[i] for i in terms.order if i in node.axes and terms.shape[i] > 1]
+        if not added:
+            return []
+        raise NeedsLoop(Nest((*added, *sizes), len(added)))
+
+    def _size_of(self, counters: list[int]) -> int:
+        return math.prod(self.nest.sizes[counter] for counter in counters)

@@ -1,0 +1,193 @@
+"""A group: one kernel's work, from its draft to its plan."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mps_ops.codegen.program import Access, Program, Spread, Store
+from mps_ops.fusion.graph import nodes
+from mps_ops.fusion.graph.nodes import Node, Partial, Product, Write
+from mps_ops.fusion.scheduling.drafting import Draft, Misfit, takes_the_place_of
+from mps_ops.fusion.scheduling.expansion import Reach
+from mps_ops.ops.axes import Axis, merge_axes
+from mps_ops.ops.conv import plan_conv
+from mps_ops.ops.gemm import plan_gemm
+from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.ops.generated.binding import Address, Binding
+from mps_ops.ops.generated.epilogue import Fused
+from mps_ops.ops.generated.loops import COLUMNS, POINTWISE, ROWS, Loop, plan_loop
+from mps_ops.runtime.plan import CallFloat, Plan, Unsupported, require_small_indices
+from mps_ops.runtime.spec import Spec
+
+
+class Body(NamedTuple):
+    program: Program
+    buffers: list[Node]
+    addresses: list[Address]
+    scalars: list[nodes.Scalar]
+    loop: Loop | None  # None in an epilogue
+
+
+@dataclass(eq=False)
+class Group:
+    roots: list[Node]  # what it stores. A product's own output comes first
+    body: Body | None = None  # None for a bare product, or if there is no element
+    product: Product | None = None
+
+    def __post_init__(self) -> None:
+        self.results = [each for each in self.roots if not isinstance(each, Write)]
+        buffers = self.body.buffers if self.body else []
+        self.buffers = [each for each in buffers if each not in self.results]
+        self.operands = self.product.sources if self.product else ()
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.product, nodes.Convolution):
+            return self.product.call(*self.operands).label
+        return self.product.label if isinstance(self.product, nodes.Matmul) else "fuse"
+
+    def plan(
+        self, plan: Plan, operands: Sequence[Spec], buffers: Sequence[Spec], results: Sequence[Spec]
+    ) -> None:
+        """Each of the operands starts where the product's own does."""
+        if shortcoming := plan.device.shortcoming():
+            raise Unsupported(shortcoming)
+        require_small_indices(*results, *buffers)
+        specs = dict(zip([*self.results, *self.buffers], [*results, *buffers], strict=True))
+        binding = self.body and _bind(self.body, specs)
+        if self.product and self.product.numel:
+            _plan_product(plan, self.product, operands, results[0], binding)
+        elif binding and self.body and self.body.loop:
+            plan_loop(plan, self.body.loop, binding)
+
+
+def _bind(body: Body, specs: dict[Node, Spec]) -> Binding:
+    def touched(index: int, spec: Spec) -> Spec:
+        """So that a trace counts the bytes of a slice, and not of the whole."""
+        count = 0
+        for access, address in zip(body.program.accesses, body.addresses, strict=True):
+            if access.buffer == index and body.loop:
+                pairs = zip(body.loop.sizes, address.strides, strict=True)
+                count += math.prod(size for size, step in pairs if step)
+        is_part = 0 < count < spec.numel and index not in body.program.written_buffers
+        return spec._replace(shape=(count,), strides=(1,)) if is_part else spec
+
+    buffers = [touched(index, specs[node]) for index, node in enumerate(body.buffers)]
+    numbers = [
+        each.value if each.position is None else CallFloat(each.position) for each in body.scalars
+    ]
+    return Binding(body.program, buffers, body.addresses, numbers)
+
+
+def _plan_product(
+    plan: Plan, product: Product, operands: Sequence[Spec], out: Spec, binding: Binding | None
+) -> None:
+    *sources, out = (
+        spec._replace(shape=node.shape, strides=node.strides)
+        for spec, node in zip([*operands, out], [*product.sources, product], strict=True)
+    )
+    require_small_indices(*sources)
+    fused = binding and Fused.of(binding, out)
+    if isinstance(product, nodes.Convolution):
+        plan_conv(plan, product.call(*sources), out, fused=fused)
+    else:
+        bias = sources[2] if len(sources) > 2 else None
+        gemm = Gemm.of(sources[0], sources[1], out, bias, fused=fused)
+        plan_gemm(plan, gemm, cautious=product.cautious)
+
+
+def group_of(made: Draft, needed: Container[Node]) -> Group:
+    """It stores the roots that are needed. Raises Misfit if an epilogue cannot address an operand."""
+    roots = [root for root in made.results if root in needed]
+    leader, reaches, result = made.leader, list(made.expansion.reaches), None
+    product = leader if isinstance(leader, Product) else None
+    if product and roots == [product]:
+        return Group(roots, product=product)
+    if product:
+        own = next((each for each in roots if takes_the_place_of(each, made)), product)
+        roots, result = [own, *(each for each in roots if each is not own)], made.results[own][0]
+    stores = []
+    for root in roots[1:] if product else roots:
+        step, offset = made.results[root]
+        stores.append(Store(len(reaches), step))
+        reaches.append(
+            Reach(root.target if isinstance(root, Write) else root, offset, is_store=True)
+        )
+
+    loop, addresses = (None, _along_axes(made, reaches)) if product else _loop(made, reaches)
+    buffers = list(dict.fromkeys(each.buffer for each in reaches if each.buffer is not None))
+    accesses = tuple(
+        Access(
+            None if reach.buffer is None else buffers.index(reach.buffer),
+            _spread(made, loop, reach, address),
+        )
+        for reach, address in zip(reaches, addresses, strict=True)
+    )
+    dtypes = tuple(each.dtype for each in buffers)
+    program = Program(dtypes, accesses, tuple(made.expansion.steps), tuple(stores), result)
+    return Group(
+        roots, Body(program, buffers, addresses, list(made.expansion.scalars), loop), product
+    )
+
+
+def _spread(made: Draft, loop: Loop | None, reach: Reach, address: Address) -> Spread:
+    if loop is None or address.strides[0] or (reach.is_store and loop.walk != ROWS):
+        return Spread.FULL
+    # Along an axis of size 1, nothing tells a broadcast. The usual guess saves a second kernel.
+    has_no_length = loop.sizes[0] == 1 or (
+        loop.walk == POINTWISE and made.leader.shape[-1:] == (1,)
+    )
+    if (
+        has_no_length
+        and loop.walk != COLUMNS
+        and (reach.is_store or (reach.buffer is not None and reach.buffer.rank > 0))
+    ):
+        return Spread.FULL
+    return Spread.BY_PIECE if any(address.strides[: loop.depth]) else Spread.NONE
+
+
+def _merged(made: Draft, reaches: Sequence[Reach], counters: Sequence[int]) -> list[Axis]:
+    outermost_first = counters[::-1]
+    sizes = [made.expansion.nest.sizes[each] for each in outermost_first]
+    return merge_axes(sizes, *([each.offset.steps[i] for i in outermost_first] for each in reaches))
+
+
+def _loop(made: Draft, reaches: Sequence[Reach]) -> tuple[Loop, list[Address]]:
+    leader, columns = made.leader, made.expansion.columns
+    unit = Axis(1, (0,) * len(reaches))
+    if isinstance(leader, Partial):
+        columns = sorted(set().union(*(made.index[axis].counters for axis in leader.axes)))
+    others = [i for i in range(len(made.expansion.nest.sizes)) if i not in (columns or ())]
+    rows = _merged(made, reaches, others)
+    inner = _merged(made, reaches, columns or []) or [unit]
+    if columns is None:
+        axes, loop = rows or [unit], Loop(POINTWISE, ())
+    elif isinstance(leader, Partial):
+        # A result has no stride along the terms. That place holds the stride of its slices.
+        pairs = zip(reaches, inner[0].strides, strict=True)
+        steps = tuple(
+            r.buffer.strides[-1] if r.is_store and r.buffer is not None else step
+            for r, step in pairs
+        )
+        across = rows.pop(0) if 0 in others else unit
+        axes = [across, inner[0]._replace(strides=steps), *inner[1:], *rows]
+        loop = Loop(COLUMNS, (), 1 + len(inner), leader.shape[-1])
+    else:
+        axes, loop = [*inner, *rows], Loop(ROWS, (), len(inner))
+    addresses = [
+        Address(each.offset.start, tuple(axis.strides[index] for axis in axes), each.limit)
+        for index, each in enumerate(reaches)
+    ]
+    return loop._replace(sizes=tuple(axis.size for axis in axes)), addresses
+
+
+def _along_axes(made: Draft, reaches: Sequence[Reach]) -> list[Address]:
+    """With a stride for each axis of the product."""
+    axes = [_merged(made, reaches, sorted(term.counters)) for term in made.index]
+    if any(len(each) > 1 for each in axes) or any(each.buffer is None for each in reaches):
+        raise Misfit
+    return [
+        Address(each.offset.start, tuple(axis[0].strides[index] if axis else 0 for axis in axes))
+        for index, each in enumerate(reaches)
+    ]

@@ -1,0 +1,149 @@
+"""Finds the nodes that must be stored, and packs them into as few kernels as it can."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from mps_ops.fusion.graph import nodes
+from mps_ops.fusion.graph.nodes import Node, Product, Write
+from mps_ops.fusion.scheduling.cuts import first_cuts
+from mps_ops.fusion.scheduling.drafting import Draft, Misfit, draft
+from mps_ops.fusion.scheduling.expansion import MustStore
+from mps_ops.fusion.scheduling.groups import Group, group_of
+from mps_ops.ops.generated.loops import most_axes
+
+_SIBLINGS_TO_TRY = 3
+
+
+@dataclass(eq=False)
+class _Bundle:
+    draft: Draft
+    after: set["_Bundle"] = field(default_factory=set)
+
+    def waits_for(self, other: "_Bundle") -> bool:
+        seen, waiting = set(), [self]
+        while waiting:
+            bundle = waiting.pop()
+            waiting += bundle.after - seen
+            seen |= bundle.after
+        return other in seen
+
+
+def partition(outputs: Sequence[Node]) -> list[Group]:
+    """In the order in which to run them. No output is a view or an input."""
+    graph = nodes.ancestry(outputs, lambda node: node.numel == 0)
+    stored = first_cuts(graph, outputs)
+    empty = [node for node in graph if node.numel == 0 and node in stored]
+    filled = [node for node in graph if node.numel]
+    for node in reversed(filled):
+        while node in stored and (cut := _obstacle(node, stored)) is not None:
+            stored.add(cut)
+    while True:
+        try:
+            bundles = _Packer(stored).pack(node for node in filled if node in stored)
+        except MustStore as failure:
+            stored.add(_new_cut(failure.node, stored))
+        else:
+            return [Group([node]) for node in empty] + _groups(bundles, outputs)
+
+
+def _obstacle(root: Node, stored: set[Node]) -> Node | None:
+    try:
+        draft([root], stored)
+    except MustStore as failure:
+        return _new_cut(failure.node, stored)
+    return None
+
+
+def _new_cut(node: Node, stored: set[Node]) -> Node:
+    """If the root itself is what cannot be done in one go, the cut is just before it."""
+    for each in node, *(source.base for source in node.sources):
+        if each not in stored and each.sources:
+            return each
+    raise nodes.Unfusable("its indexing is past what one kernel can do")
+
+
+class _Packer:
+    """Each root joins a kernel that it reads from, or one that reads what it does, if it can."""
+
+    def __init__(self, stored: set[Node]) -> None:
+        self._stored = stored
+        self._bundles: list[_Bundle] = []
+        self._homes: dict[Node, _Bundle] = {}
+        self._overwriters: dict[Node, _Bundle] = {}
+
+    def pack(self, roots: Iterable[Node]) -> list[_Bundle]:
+        for root in sorted(roots, key=lambda root: isinstance(root, Write)):
+            self._homes[root] = self._place(root)
+            if isinstance(root, Write):
+                self._overwriters[root.target] = self._homes[root]
+        return self._bundles
+
+    def _place(self, root: Node) -> _Bundle:
+        alone = draft([root], self._stored)
+        loaded = alone.loaded
+        after = {self._homes[node] for node in loaded if node in self._homes}
+        hosts = [] if isinstance(root, Product) else self._hosts(alone, after)
+        if isinstance(root, Write):
+            after |= {each for each in self._bundles if root.target in each.draft.loaded}
+        # A Write that needs the old value of an overwritten input must be in that very kernel.
+        overwriters = {self._overwriters[node] for node in loaded if node in self._overwriters}
+        for host in hosts:
+            is_free = not any(each.waits_for(host) for each in after - {host})
+            if is_free and overwriters <= {host} and (joined := self._joined(host, root)):
+                host.draft = joined
+                host.after |= after - {host}
+                return host
+        if overwriters:
+            raise MustStore(root.sources[0])
+        self._bundles.append(_Bundle(alone, after))
+        return self._bundles[-1]
+
+    def _hosts(self, alone: Draft, producers: set[_Bundle]) -> list[_Bundle]:
+        loaded, size = alone.loaded, _work(alone)
+
+        def is_sibling(bundle: _Bundle) -> bool:
+            other, own = bundle.draft.leader, alone.leader
+            if isinstance(other, Product) or _work(bundle.draft) != size:
+                return False
+            if any(each.numel >= own.numel for each in bundle.draft.loaded & loaded):
+                return True
+            return (other.shape, other.strides) == (
+                own.shape,
+                own.strides,
+            ) and bundle.after == producers
+
+        latest_first = self._bundles[::-1]
+        siblings = [each for each in latest_first if each not in producers and is_sibling(each)]
+        return [each for each in latest_first if each in producers] + siblings[:_SIBLINGS_TO_TRY]
+
+    def _joined(self, host: _Bundle, root: Node) -> Draft | None:
+        try:
+            joined = draft([*host.draft.results, root], self._stored)
+            body = group_of(joined, joined.results).body
+        except (MustStore, Misfit):
+            return None
+        return None if body and body.loop and len(body.loop.sizes) > most_axes() else joined
+
+
+def _work(made: Draft) -> int:
+    return math.prod(made.expansion.nest.sizes)
+
+
+def _groups(bundles: list[_Bundle], outputs: Sequence[Node]) -> list[Group]:
+    """Without the stores that nothing loads."""
+    ordered: dict[_Bundle, None] = {}
+    waiting = bundles[::-1]
+    while waiting:
+        if earlier := [
+            each for each in bundles if each in waiting[-1].after and each not in ordered
+        ]:
+            waiting += earlier[::-1]
+        else:
+            ordered[waiting.pop()] = None
+    needed, groups = set(outputs), []
+    for bundle in reversed(ordered):
+        if not needed.isdisjoint(bundle.draft.results):
+            groups.append(group_of(bundle.draft, needed))
+            needed |= bundle.draft.loaded
+    return groups[::-1]

@@ -1,0 +1,143 @@
+"""The host's side of kernels/loops/."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from mps_ops.codegen import parameters, program_text
+from mps_ops.codegen.assembly import assemble
+from mps_ops.codegen.program import Program, Spread
+from mps_ops.ops.axes import require_few_axes
+from mps_ops.ops.generated.binding import Address, Binding
+from mps_ops.ops.generated.trial import LoopSample, joint_trial
+from mps_ops.registry.configs import SIMDGROUP_WIDTH
+from mps_ops.runtime.plan import INDEX_LIMIT, Kernel, Plan, Trial, Unsupported
+
+POINTWISE, ROWS, COLUMNS = "pointwise", "rows", "columns"
+QUAD = 4
+
+_FILE = "loops/share.h"
+_THREADS = 128
+_MOST_LANES = 512  # of a row. More would leave too few registers for each
+_FEW_OPERANDS = 4  # so few fit in registers 16 elements at a time
+
+
+class Loop(NamedTuple):
+    walk: str
+    sizes: tuple[int, ...]  # innermost first
+    depth: int = 1  # how many of them a thread's pieces lie along
+    slices: int = 1  # of the terms, for COLUMNS
+
+
+def most_axes() -> int:
+    return parameters.constant(_FILE, "LOOP_AXES")
+
+
+def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
+    require_few_axes(loop.sizes, most_axes())
+    if math.prod(loop.sizes) >= INDEX_LIMIT:
+        raise Unsupported(f"a loop over {math.prod(loop.sizes)} elements has 2^31 or more")
+    LoopKernel(loop.walk, loop.depth, binding.program).launch(plan, loop, binding)
+
+
+@dataclass(frozen=True)
+class LoopKernel(Kernel):
+    walk: str
+    depth: int
+    program: Program
+
+    @functools.cached_property
+    def name(self) -> str:
+        return f"{self.walk}{self.depth}_{program_text.name_of(self.program)}"
+
+    @property
+    def source(self) -> str:
+        return assemble(
+            f"loops/{self.walk}.metal",
+            program_text.for_loop(self.program, self.walk),
+            KERNEL_NAME=self.name,
+            THREADS=_MOST_LANES if self.walk == ROWS else _THREADS,
+            DEPTH=self.depth,
+            ITEMS=self._items,
+        )
+
+    @property
+    def _items(self) -> int:
+        loads = [step for step in self.program.steps if step.op == "load"]
+        held = sum(self.program.accesses[int(each.detail)].spread is Spread.FULL for each in loads)
+        return 16 if held <= _FEW_OPERANDS else 8 if held <= 3 * _FEW_OPERANDS else QUAD
+
+    def launch(
+        self, plan: Plan, loop: Loop, binding: Binding, most_lanes: int = _MOST_LANES
+    ) -> None:
+        in_quads = self._moves_in_quads(loop, binding)
+        width, group_size = QUAD if in_quads else 1, _THREADS
+        length, rows = math.prod(loop.sizes[: loop.depth]), math.prod(loop.sizes[loop.depth :])
+        lanes, rounds = max(-(-length // self._items), 1), 1
+        if self.walk == COLUMNS:
+            lanes, length = loop.sizes[0] // width, length // loop.sizes[0]
+            rounds = -(-length * width // (loop.slices * self._items))
+        elif self.walk == ROWS and lanes <= SIMDGROUP_WIDTH:
+            lanes = 1 << (lanes - 1).bit_length()
+        elif self.walk == ROWS:
+            rounds = -(-lanes // most_lanes)
+            lanes = group_size = -(-lanes // (rounds * SIMDGROUP_WIDTH)) * SIMDGROUP_WIDTH
+        threads = rows * loop.slices * lanes
+        if threads >= INDEX_LIMIT:
+            raise Unsupported(f"a loop over {loop.sizes} needs 2^31 threads or more")
+        packed = parameters.pack(
+            _FILE,
+            "LoopParams",
+            in_quads=in_quads,
+            rows=rows,
+            length=length,
+            rounds=rounds,
+            axes=len(loop.sizes),
+            lanes=parameters.divisor(lanes),
+            slices=parameters.divisor(loop.slices),
+            sizes=tuple(map(parameters.divisor, loop.sizes)),
+        )
+        plan.launch(
+            self,
+            binding.arguments(_FILE, [each._asdict() for each in binding.addresses]),
+            packed,
+            groups=(-(-threads // group_size), 1, 1),
+            group_size=group_size,
+            flops=math.prod(loop.sizes) * len(self.program.computed),
+        )
+
+    def _moves_in_quads(self, loop: Loop, binding: Binding) -> bool:
+        positions = {step.detail for step in self.program.steps if step.op == "position"}
+
+        def allows(index: int, address: Address) -> bool:
+            buffer, spread = self.program.accesses[index]
+            if spread is not Spread.FULL or index in positions:
+                return True
+            alignment = QUAD if buffer is None else binding.buffers[buffer].alignment
+            inner, *outer = address.strides
+            return (
+                inner == 1 and math.gcd(alignment, address.start, address.limit, *outer) % QUAD == 0
+            )
+
+        return loop.sizes[0] % QUAD == 0 and all(map(allows, range(2**8), binding.addresses))
+
+    def trial(self, generator: torch.Generator) -> Trial:
+        """In quads and out of them. Rows both long and short; columns in slices of several rounds."""
+        samples = []
+        for inner, middle in (276, 5), (11, 3):
+            sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], 5)
+            if self.walk == COLUMNS:
+                sizes = (inner % 32, 37, *sizes[2:-1], 2)
+            elif self.walk == ROWS and self.depth == 1 and inner % QUAD == 0:
+                sizes = (inner * middle, 5)
+            loop = Loop(self.walk, tuple(sizes), self.depth, 2 if self.walk == COLUMNS else 1)
+
+            def launch(plan: Plan, binding: Binding, loop: Loop = loop) -> None:
+                self.launch(plan, loop, binding, most_lanes=2 * SIMDGROUP_WIDTH)
+
+            samples.append((LoopSample(self.program, generator, *loop[1:]), launch))
+        return joint_trial(samples)
