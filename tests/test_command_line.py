@@ -31,7 +31,7 @@ def test_doctor(capsys):
     assert report["ok"]
     assert {"torch", "mps_ops", "python", "system"} == set(report["versions"])
     more_than_three = {
-        **dict.fromkeys(("implicit GEMM", "MPP implicit GEMM", "depthwise"), 9),
+        **dict.fromkeys(("implicit GEMM", "MPP implicit GEMM", "depthwise", "fused loop"), 9),
         **dict.fromkeys(("Winograd", "split-K", "copy"), 6),
     }
     for family in report["families"]:

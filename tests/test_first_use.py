@@ -10,7 +10,7 @@ import torch
 from support import assert_matches, check_linear, exact, fenced, needs_simulator, weights
 
 import mps_ops
-from mps_ops.ops.catalogue import FAMILIES
+from mps_ops.catalogue import FAMILIES
 from mps_ops.runtime import device, kernels, trials, verdicts
 from mps_ops.sim import executor
 

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 import mps_ops
-from mps_ops.ops.catalogue import FAMILIES
+from mps_ops.catalogue import FAMILIES
 from mps_ops.runtime.device import OLDEST_FAMILY, required_device
 
 

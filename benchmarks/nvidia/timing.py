@@ -25,7 +25,7 @@ def time_all(contenders: Mapping[Key, Work], rounds: int = 5) -> dict[Key, float
         work()
         repeats = max(1, min(100, round(_ROUND_SECONDS / _seconds(work))))
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_capture_stream()):
+        with torch.cuda.stream(capture_stream()):
             graph.capture_begin()
             for _ in range(repeats):
                 work()
@@ -40,7 +40,7 @@ def time_all(contenders: Mapping[Key, Work], rounds: int = 5) -> dict[Key, float
 
 
 @functools.cache
-def _capture_stream() -> torch.cuda.Stream:
+def capture_stream() -> torch.cuda.Stream:
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):  # cuBLAS cannot set itself up during a capture
         torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")

@@ -8,7 +8,8 @@ done
 
 import torch
 
-from mps_ops.ops.catalogue import FAMILIES
+from mps_ops.catalogue import FAMILIES
+from mps_ops.runtime.device import set_device
 from mps_ops.runtime.trials import fault_in, moved_whole
 from mps_ops.sim.nvidia import CudaPlan, this_gpu
 
@@ -16,6 +17,7 @@ _VARIANTS_OF_A_TILE = 3
 
 
 def main() -> int:
+    set_device(this_gpu())
     runs = []
     for family in FAMILIES:
         if obstacle := family.obstacle(this_gpu()):

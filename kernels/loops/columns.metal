@@ -8,10 +8,11 @@
 
 template <int WIDTH>
 struct Walk {
-  CONSTANT int PIECES = ITEMS / WIDTH;
+  using Own = Share<WIDTH, ACCESSES>;
+  CONSTANT int PIECES = Own::PIECES;
   CONSTANT int COLUMNS = WIDTH;
 
-  Share<WIDTH, ACCESSES> share;
+  Own share;
   constant LoopParams* loop;
   uint column;
   uint slice;

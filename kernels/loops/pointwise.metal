@@ -5,12 +5,14 @@
 
 template <int WIDTH>
 struct Walk {
-  Share<WIDTH, ACCESSES> share;
+  using Own = Share<WIDTH, ACCESSES>;
+
+  Own share;
 
   METAL_FUNC Walk(uint2 lane_and_row, constant Access* accesses, constant LoopParams& loop) thread {
     share.enter_row(lane_and_row.y, accesses, loop);
     UNROLL
-    for (int piece = 0; piece < ITEMS / WIDTH; ++piece) {
+    for (int piece = 0; piece < Own::PIECES; ++piece) {
       const uint column = (piece * loop.lanes.value + lane_and_row.x) * WIDTH;
       share.template place<0>(piece, column, loop);
       share.is_there[piece] = column < loop.length;

@@ -1,16 +1,19 @@
 // Runs a generated program that reduces along rows. A row has a power of two of a simdgroup's
-// lanes, or else a whole threadgroup. If it fits in one round it stays in registers; a longer one
-// is read again after each reduction. Sums are in a fixed order. Macros: KERNEL_NAME, THREADS, and
-// the share's.
+// lanes, or else a whole threadgroup. If it fits in one round of quads it is HELD in registers; any
+// other is read again after each reduction. Sums are in a fixed order.
+// Macros: KERNEL_NAME, THREADS, and the share's.
 #include "loops/reducers.h"
 #include "loops/share.h"
 #include "program.h"
 
 CONSTANT int SIMDGROUPS = THREADS / 32;
 
-template <int WIDTH>
+template <int WIDTH, bool HELD>
 struct Walk {
-  Share<WIDTH, ACCESSES> share;
+  using Own = Share<WIDTH, ACCESSES>;
+  CONSTANT bool READS_AGAIN = !HELD;
+
+  Own share;
   constant LoopParams* loop;
   threadgroup float* exchange;
   uint lane;  // in the row
@@ -27,13 +30,13 @@ struct Walk {
   }
 
   METAL_FUNC uint rounds() const thread {
-    return loop->rounds;
+    return HELD ? 1 : loop->rounds;
   }
 
   METAL_FUNC void seek(uint round) thread {
     UNROLL
-    for (int piece = 0; piece < ITEMS / WIDTH; ++piece) {
-      const uint column = ((round * (ITEMS / WIDTH) + piece) * loop->lanes.value + lane) * WIDTH;
+    for (int piece = 0; piece < Own::PIECES; ++piece) {
+      const uint column = ((round * Own::PIECES + piece) * loop->lanes.value + lane) * WIDTH;
       share.template place<0>(piece, column, *loop);
       share.is_there[piece] = column < length;
     }
@@ -41,12 +44,12 @@ struct Walk {
 
   template <typename Reducer>
   METAL_FUNC void add(thread Reducer& reducer, thread const Items<float>& terms) const thread {
-    bool is_there[ITEMS];
+    bool is_there[Own::OWN_ITEMS];
     UNROLL
-    for (int item = 0; item < ITEMS; ++item) {
+    for (int item = 0; item < Own::OWN_ITEMS; ++item) {
       is_there[item] = share.is_there[item / WIDTH];
     }
-    reducer.template add<ITEMS>(terms.at, is_there);
+    reducer.template add<Own::OWN_ITEMS>(terms.at, is_there);
   }
 
   // Every thread of the row gets the result. Each reduction has its own part of the exchange, which
@@ -92,11 +95,14 @@ void KERNEL_NAME(PROGRAM_BUFFERS, constant LoopParams& loop,
 
   const uint2 lane_and_row = split(index, loop.lanes);
   const Program program = {PROGRAM_OPERANDS};
-  if (loop.in_quads) {
-    Walk<4> walk(lane_and_row, operands.accesses, loop, exchange);
+  if (loop.in_quads && loop.rounds == 1) {
+    Walk<4, true> walk(lane_and_row, operands.accesses, loop, exchange);
+    program.run(walk);
+  } else if (loop.in_quads) {
+    Walk<4, false> walk(lane_and_row, operands.accesses, loop, exchange);
     program.run(walk);
   } else {
-    Walk<1> walk(lane_and_row, operands.accesses, loop, exchange);
+    Walk<1, false> walk(lane_and_row, operands.accesses, loop, exchange);
     program.run(walk);
   }
 }

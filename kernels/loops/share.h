@@ -1,6 +1,7 @@
 // A thread's share of a loop: a few pieces, each of WIDTH neighbours along the innermost axis.
 // A generated program reads its operands, and writes its results, through this.
-// Macros: DEPTH, the number of axes along which a thread's pieces lie; and ITEMS, of one thread.
+// Macros: DEPTH, the number of axes along which a thread's pieces lie; and ITEMS, which it
+// takes at a time in quads. One by one, it takes half as many.
 #pragma once
 
 #include "divisor.h"
@@ -38,7 +39,8 @@ CONSTANT Mask EVERYWHERE = ~0u;
 
 template <int WIDTH, int COUNT>
 struct Share {
-  CONSTANT int PIECES = ITEMS / WIDTH;
+  CONSTANT int PIECES = WIDTH == 4 ? ITEMS / 4 : ITEMS / 2;
+  CONSTANT int OWN_ITEMS = PIECES * WIDTH;
 
   constant Access* accesses;
   uint starts[COUNT];

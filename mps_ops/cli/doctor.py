@@ -7,8 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mps_ops.catalogue import FAMILIES
 from mps_ops.cli.machine import CannotRun, open_device, versions
-from mps_ops.ops.catalogue import FAMILIES
 from mps_ops.runtime import kernels, settings
 from mps_ops.runtime.device import Device
 

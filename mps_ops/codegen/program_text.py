@@ -155,7 +155,9 @@ class _LoopBody:
         return self._ready[self._steps[reduction].arguments[0]]
 
     def _is_for_the_row(self, store: Store) -> bool:
-        return self._walk == "columns" or self._program.accesses[store.access].spread is Spread.NONE
+        if self._walk == "columns":
+            return self._steps[store.step].op in REDUCTIONS
+        return self._program.accesses[store.access].spread is Spread.NONE
 
     def _for_the_row(self, index: int) -> Iterator[str]:
         step = self._steps[index]
@@ -196,11 +198,11 @@ class _LoopBody:
         body = [f"const Mask v{i} = walk.share.within({self._steps[i].detail});" for i in guards]
         body += map(self._read, fresh)
         if again := [each for each in loads if each not in fresh]:
-            body += _block("if (walk.rounds() > 1)", map(self._read, again))
+            body += _block("if (Where::READS_AGAIN)", map(self._read, again))
         body += (f"Items<{self._steps[each].kind}> out{each};" for each in results)
         arithmetic = [self._for_an_item(each) for each in needed if each not in (*loads, *guards)]
         arithmetic += (f"out{each}.at[i] = {self._name(each)};" for each in results)
-        body += ["UNROLL", *_block("for (int i = 0; i < ITEMS; ++i)", arithmetic)]
+        body += ["UNROLL", *_block("for (int i = 0; i < Where::Own::OWN_ITEMS; ++i)", arithmetic)]
         body += (f"walk.add(r{r}, out{term});" for r, term in zip(reductions, terms, strict=True))
         for access, index in stores:
             body.append(

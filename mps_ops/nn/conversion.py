@@ -1,14 +1,16 @@
-"""Moves a model to our layers and back, by changing each layer's class and nothing else.
+"""Moves a model to our kernels and back, by changing its modules' classes and nothing else.
 
 So parameters, ties, hooks, state_dict keys and optimizers all stay as they were.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
 
-from mps_ops.nn import weight_layout
+from mps_ops.fusion.api import ORIGINAL_CLASSES, fused_class
+from mps_ops.nn import eligibility, weight_layout
 from mps_ops.nn.modules import REPLACEMENTS
 from mps_ops.runtime import settings
 
@@ -19,33 +21,63 @@ Skip = str | type[torch.nn.Module]
 def convert(
     model: Model, *, channels_last: bool = False, skip: Skip | Iterable[Skip] = ()
 ) -> Model:
-    """Puts the model's linear layers and convolutions on our kernels, in place, and returns it.
+    """Puts the model's layers on our kernels, and fuses its small modules. In place; returns it.
 
     `skip` takes module types and names, as in `named_modules()`. A skipped module keeps all that is
     inside it. `channels_last` moves 2-D convolutions' weights to BHWC, and their outputs follow.
     """
     _require_module("convert", model)
     skipped = _skipped_modules(model, [skip] if isinstance(skip, str | type) else list(skip))
-    converted = 0
+    changed: Counter[str] = Counter()
+    left: Counter[str] = Counter()
     for name, module in model.named_modules():
-        kind = type(module)
-        if not issubclass(kind, tuple(REPLACEMENTS)) or kind in REPLACEMENTS.values():
+        kind = type(module).__name__
+        is_layer = eligibility.is_layer(module)
+        if eligibility.reads_its_layers_weights(module):
+            reason: str | None = "it may use its layers' weights without calling them"
+        elif eligibility.is_converted(module) or not (is_layer or eligibility.is_block(module)):
             continue
-        if reason := "it is in skip" if id(module) in skipped else _obstacle(module):
-            settings.debug(settings.LAUNCHES, f"convert left {name or 'the model'}: {reason}")
+        elif id(module) in skipped:
+            reason = "it is in skip"
         else:
-            module.__class__ = REPLACEMENTS[type(module)]
-            converted += 1
+            reason = _convert_layer(module) if is_layer else _convert_block(module, skipped)
+        (left if reason else changed)[kind] += 1
+        outcome = (
+            f"left it, as {reason}" if reason else "swapped it" if is_layer else "will fuse it"
+        )
+        settings.debug(settings.LAUNCHES, f"convert: {name or 'the model'} ({kind}): {outcome}")
     if channels_last:
         weight_layout.move(module for module in model.modules() if id(module) not in skipped)
-    settings.debug(settings.LAUNCHES, f"convert changed {converted} layers")
+    why = " (MPS_OPS_DEBUG=1 says why)" * bool(left)
+    settings.log.info("converted %s; left %s%s", _listed(changed), _listed(left), why)
     return model
 
 
+def _convert_layer(module: torch.nn.Module) -> str | None:
+    """Returns why not, if it does not."""
+    if (reason := eligibility.layer_obstacle(module)) is None:
+        module.__class__ = REPLACEMENTS[type(module)]
+    return reason
+
+
+def _convert_block(module: torch.nn.Module, skipped: set[int]) -> str | None:
+    if reason := eligibility.block_obstacle(module, skipped):
+        return reason
+    try:
+        module.__class__ = fused_class(type(module), for_models=True)
+    except Exception as error:  # whatever its __init_subclass__ or its metaclass raises
+        return f"it cannot be subclassed: {error}"
+    return None
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in counts.most_common()) or "nothing"
+
+
 def revert(model: Model) -> Model:
-    """Puts every mps_ops.nn layer back on stock PyTorch, in place, and returns the model."""
+    """Puts every converted module back on stock PyTorch, in place, and returns the model."""
     _require_module("revert", model)
-    originals = {ours: stock for stock, ours in REPLACEMENTS.items()}
+    originals = {ours: stock for stock, ours in REPLACEMENTS.items()} | ORIGINAL_CLASSES
     for module in model.modules():
         if type(module) in originals:
             weight_layout.move_back(module)
@@ -71,14 +103,3 @@ def _skipped_modules(model: torch.nn.Module, skip: list[Skip]) -> set[int]:
         else:
             raise ValueError(f"convert: skip names {entry!r}, but the model has no such module")
     return {id(module) for root in roots for module in root.modules()}
-
-
-def _obstacle(module: torch.nn.Module) -> str | None:
-    if type(module) not in REPLACEMENTS:
-        return f"it is a subclass, {type(module).__name__}"
-    if vars(module).keys() & {"forward", "_conv_forward"}:
-        return "its forward has been replaced"
-    for parameter in module.parameters(recurse=False):
-        if type(parameter) is not torch.nn.Parameter or parameter.layout != torch.strided:
-            return f"it has a parameter of a special kind, {type(parameter).__name__}"
-    return None

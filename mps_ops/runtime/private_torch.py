@@ -101,6 +101,17 @@ def new_fake_mode() -> Any:
     return FakeTensorMode()
 
 
+def example_value(node: torch.fx.Node) -> Any:
+    """What Dynamo saw there, with fake tensors and symbolic sizes."""
+    return node.meta.get("example_value")
+
+
+def hint_of(number: torch.SymInt | torch.SymBool) -> int | None:
+    """Its value in the traced call, without a guard on it. None if that depends on data."""
+    hint: int | None = number.node.hint
+    return hint
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

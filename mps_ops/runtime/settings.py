@@ -1,5 +1,6 @@
-"""The environment variables."""
+"""The environment variables, and the messages that they turn on."""
 
+import logging
 import os
 import sys
 import warnings
@@ -22,6 +23,19 @@ DEBUG_LEVEL = _read_debug_level()
 def debug(level: int, message: str) -> None:
     if level <= DEBUG_LEVEL:
         print(f"mps_ops: {message}", file=sys.stderr)
+
+
+class _UnlessConfigured(logging.Handler):
+    """Leaves the printing to the program's own handlers, if it has any."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.root.handlers:
+            debug(0, record.getMessage())
+
+
+log = logging.getLogger("mps_ops")
+log.addHandler(_UnlessConfigured())
+log.setLevel(log.level or logging.INFO)
 
 
 def is_strict() -> bool:

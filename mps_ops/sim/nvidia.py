@@ -6,6 +6,7 @@ It needs the packages cuda-bindings and nvidia-cuda-nvrtc, which a CUDA build of
 import ctypes
 import functools
 import multiprocessing
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver, nvrtc
 
+from mps_ops.fusion.scheduling.schedule import plan_group
 from mps_ops.registry import overrides
 from mps_ops.registry.configs import Config
 from mps_ops.runtime.device import Device
@@ -182,7 +184,44 @@ class CudaPlan:
         return self.results[0]
 
 
-def _bind(launch: Launch, slots: Sequence[torch.Tensor]) -> CudaLaunch:
-    arguments: list[Argument] = [*(slots[each.slot] for each in launch.buffers), launch.parameters]
+class CudaGroups:
+    """Runs the fusion engine's groups on CUDA tensors. See schedule.retargeted()."""
+
+    def __init__(self) -> None:
+        self.launch_count = 0
+        self.only_compiles = False  # a dry run first lets all kernels compile side by side
+        self._plans: dict[tuple[int, ...], tuple[Plan, Sequence[Spec]]] = {}
+
+    def __call__(
+        self, number: int, tensors: list[torch.Tensor], floats: Sequence[float]
+    ) -> list[torch.Tensor]:
+        specs = [Spec.of(tensor, slot) for slot, tensor in enumerate(tensors)]
+        key = number, *(each.alignment for each in specs)
+        if key not in self._plans:
+            plan = Plan(this_gpu(), len(specs))
+            self._plans[key] = plan, plan_group(plan, number, specs, floats)
+        plan, results = self._plans[key]
+        slots = [*tensors]
+        slots += (
+            torch.empty_strided(a.shape, a.strides, dtype=a.dtype, device="cuda")
+            for a in plan.allocations
+        )
+        for each in results if self.only_compiles else ():
+            slots[each.slot].zero_()  # stock may use it as an index
+        for launch in [_bind(each, slots, floats) for each in plan.launches]:
+            if not self.only_compiles:
+                launch()
+                self.launch_count += 1
+        return [slots[each.slot] for each in results]
+
+
+def _bind(
+    launch: Launch, slots: Sequence[torch.Tensor], floats: Sequence[float] = ()
+) -> CudaLaunch:
+    operands = bytearray(launch.operands.packed)
+    for position, offset in launch.operands.floats:
+        struct.pack_into("f", operands, offset, floats[position])
+    blocks = [each for each in (bytes(operands), launch.parameters) if each]
+    arguments: list[Argument] = [*(slots[each.slot] for each in launch.buffers), *blocks]
     kernel = launch.kernel
     return CudaLaunch(kernel.source, kernel.name, arguments, launch.groups, [launch.group_size])

@@ -18,6 +18,7 @@ from mps_ops.fusion.graph.nodes import (
     View,
     copy,
     literal,
+    pointwise,
     scalar,
 )
 from mps_ops.ops.conv.call import is_channels_last
@@ -117,7 +118,7 @@ def cat(parts: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
     shape = with_size(parts[0].shape, axis, sum(each.shape[axis] for each in parts))
     laid_out = [each for each in parts if any(each.strides)]
     strides = dense_strides(shape, bool(laid_out) and all(map(lies_channels_last, laid_out)))
-    return Cat(shape, dtype, strides, tuple(each for each in parts if each.numel), axis)
+    return Cat(shape, dtype, strides, tuple(parts), axis)
 
 
 def pad(source: Node, axis: int, before: int, after: int, value: Node | None = None) -> Node:
@@ -129,12 +130,13 @@ def pad(source: Node, axis: int, before: int, after: int, value: Node | None = N
 def reduce(op: str, source: Node, axes: Iterable[int], *centre: Node) -> Node:
     axes = tuple(sorted(axes))
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
-    if source.numel == 0:
-        if op in ("max", "min") and 0 not in shape:
-            raise Unfusable(f"an empty axis has no {op}")
-        return copy(expand(literal(0), shape))
     strides = layouts.strides_in(source.order, shape)
-    return Reduce(shape, torch.float32, strides, (source, *centre), op, axes)
+    node = Reduce(shape, torch.float32, strides, (source, *centre), op, axes)
+    if node.extent:
+        return node
+    if op in ("max", "min"):
+        raise Unfusable(f"an empty axis has no {op}")
+    return pointwise("first", expand(literal(0), shape), node)
 
 
 def count_along(source: Node, axes: Iterable[int]) -> int:

@@ -9,7 +9,9 @@ from mps_ops.fusion.graph.nodes import Node, Partial, Pointwise, Reduce, literal
 
 _LONGEST_ROW = 2**20  # for one threadgroup, unless there are enough rows to fill the GPU
 _ROWS_TO_FILL_A_GPU = 64
-_SHORTEST_RUN = 128  # of neighbouring terms, for a row's threads to read whole cache lines
+_LONG_RUN = 128  # of neighbouring terms: a row's threads then read whole cache lines
+_SHORT_RUN = 8  # they share lines with other rows, which will do while the cache holds them all
+_CACHED_TERMS = 2**23
 _RESULTS_TO_FILL_A_CORE = 2048  # four for each thread
 _LEAST_TERMS_IN_A_SLICE = 8
 _MOST_SLICES = 2**15
@@ -26,9 +28,13 @@ def _inner_and_outer(node: Reduce) -> tuple[list[int], list[int]]:
 def _sliced_axes(node: Reduce) -> list[int]:
     """None of them, if one kernel does it all."""
     terms = node.sources[0]
+    if terms.numel == 0:
+        return []
     inner, outer = _inner_and_outer(node)
     is_trailing = all(size == 1 for size in node.shape[min(node.axes, default=0) :])
-    if outer and not is_trailing and shaping.count_along(terms, inner) < _SHORTEST_RUN:
+    run = shaping.count_along(terms, inner)
+    reads_well = run >= _LONG_RUN or (run >= _SHORT_RUN and terms.numel <= _CACHED_TERMS)
+    if outer and not is_trailing and not reads_well:
         return outer
     return (
         [*inner, *outer] if node.extent > _LONGEST_ROW and node.numel < _ROWS_TO_FILL_A_GPU else []

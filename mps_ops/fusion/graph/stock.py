@@ -32,6 +32,8 @@ def blank_for(node: Node, device: torch.device) -> Tensor:
 def _value(
     node: Node, operands: list[Tensor], floats: Sequence[float], device: torch.device
 ) -> Tensor:
+    if isinstance(node, nodes.Input) or node.numel == 0:  # so nothing that counts is read from it
+        return torch.zeros((), dtype=node.dtype, device=device).expand(node.shape)
     if isinstance(node, View):
         return _viewed(node, operands[0])
     if isinstance(node, nodes.Scalar) and node.position is not None:

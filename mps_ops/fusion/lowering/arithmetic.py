@@ -90,7 +90,7 @@ def _binary(names: str, lower: Callable[[Any, Any], Node], reflected: str = "") 
 
 @lowers("add __add__ __radd__")
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Node:
-    if result_dtype(input, other) == torch.bool:
+    if result_dtype(input, other) == torch.bool and alpha == 1:
         return _promoted(_op("or"), input, other, kinds="bool")
     return _with_alpha("add", input, other, alpha)
 

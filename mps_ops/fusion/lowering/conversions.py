@@ -55,7 +55,9 @@ def _to(
 
 
 for _name in "float half bfloat16 bool int long".split():
-    lowers(f"Tensor.{_name}")(lambda input, *, _as=getattr(torch, _name): cast(input, _as))
+    lowers(f"Tensor.{_name}")(
+        lambda input, *, _as=_name, **named: _to(input, getattr(torch, _as), **named)
+    )
 lowers("Tensor.type_as")(lambda input, other: _to(input, other))
 lowers("Tensor.type")(lambda input, dtype: cast(input, dtype))
 lowers("positive pos __pos__")(lambda input: input)

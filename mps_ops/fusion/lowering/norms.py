@@ -15,9 +15,21 @@ from mps_ops.fusion.lowering.rules import Changed, lowers
 from mps_ops.ops import norm_shapes
 
 
-def _affine(value: Node, weight: Node | None, bias: Node | None, shape: Sequence[int]) -> Node:
-    value = value if weight is None else value * shaping.reshape(weight, shape)
-    return value if bias is None else value + shaping.reshape(bias, shape)
+def _affine(
+    value: Node,
+    weight: Node | None,
+    bias: Node | None,
+    shape: Sequence[int],
+    spread: Sequence[int] = (),
+) -> Node:
+    """`spread` is a shape to expand the parameters to, which their gradients are summed to first."""
+
+    def shaped(parameter: Node) -> Node:
+        parameter = shaping.reshape(parameter, shape)
+        return shaping.expand(parameter, spread) if spread else parameter
+
+    value = value if weight is None else value * shaped(weight)
+    return value if bias is None else value + shaped(bias)
 
 
 def _inverse_root(value: Node, eps: Any) -> Node:
@@ -80,8 +92,10 @@ def group_norm(
     variance, mean = moments(floating(terms), axes)
     model = shaping.reduce("sum", terms, axes)
     normal = (terms - spread_for(model, mean)) * spread_for(model, _inverse_root(variance, eps))
+    # All the sums of backward are then over the pixels, and share one pass.
+    per_image = [images, 1, 1, *split] if is_bhwc else []
     value = contiguous_as(
-        FORMULAS[activation](_affine(normal, weight, bias, per_channel)), input.dtype
+        FORMULAS[activation](_affine(normal, weight, bias, per_channel, per_image)), input.dtype
     )
     if is_bhwc:
         value = shaping.permute(shaping.reshape(value, [images, *pixels, channels]), [0, 3, 1, 2])

@@ -1,6 +1,7 @@
 """Sums, extremes, variances and softmax."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,7 +116,9 @@ for _op in "max", "min":
     lowers(f"a{_op}")(lambda *args, _of=_op, **named: _extreme_along(_of, *args, **named))
     lowers(_op)(lambda *args, _of=_op, **named: _max_or_min(_of, *args, **named))
     lowers(f"arg{_op}")(
-        lambda input, dim, keepdim=False, _of=_op: _max_or_min(_of, input, dim + 0, keepdim)[1]
+        lambda input, dim, keepdim=False, _of=_op: _max_or_min(
+            _of, input, operator.index(dim), keepdim
+        )[1]
     )
 
 
@@ -156,7 +159,7 @@ def _spread(
         dim, unbiased = None, dim
     axes = _axes(input, dim)
     variance, mean = moments(
-        floating(input), axes, unbiased if correction is None else correction + 0
+        floating(input), axes, unbiased if correction is None else float(correction)
     )
     values = _root(variance) if name.startswith("std") else variance, mean
     spread, centre = (_result(each, input.dtype, axes, keepdim) for each in values)
@@ -212,14 +215,14 @@ def _shifted(terms: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
 @lowers("F.softmax")
 def _softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: Any = None) -> Node:
     terms = floating(input, dtype)
-    _, powers, total = _shifted(terms, _axes(terms, dim + 0))
+    _, powers, total = _shifted(terms, _axes(terms, operator.index(dim)))
     return contiguous_as(powers * (1 / total), terms.dtype)
 
 
 @lowers("F.log_softmax")
 def _log_softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: Any = None) -> Node:
     terms = floating(input, dtype)
-    shifted, _, total = _shifted(terms, _axes(terms, dim + 0))
+    shifted, _, total = _shifted(terms, _axes(terms, operator.index(dim)))
     return contiguous_as(shifted - pointwise("log", total), terms.dtype)
 
 

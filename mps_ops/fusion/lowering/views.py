@@ -69,6 +69,7 @@ def _expand(input: Node, *sizes: Any, size: Any = None) -> Node:
 @lowers("narrow")
 def _narrow(input: Node, dim: int, start: int, length: int) -> Node:
     axis = axis_of(input, dim)
+    start, length = listed([start, length])
     start += input.shape[axis] * (start < 0)
     if not 0 <= start <= start + length <= input.shape[axis]:
         raise ValueError(f"axis {axis} of {input.shape} has no {length} elements from {start}")

@@ -48,9 +48,9 @@ def draft(roots: Sequence[Node], stored: Container[Node]) -> Draft:
     """Raises MustStore or Misfit."""
     products = [each for each in roots if isinstance(each, Product)]
     partials = [each for each in roots if isinstance(each, Partial)]
-    if len(products) > 1 or len(partials) not in (0, len(roots)):
+    if len(products) + bool(partials) > 1:
         raise Misfit
-    leader = products[0] if products else max(roots, key=lambda root: root.numel)
+    leader = next(iter([*products, *partials]), max(roots, key=lambda root: root.numel))
     walked = leader.sources[0] if partials else leader
     order = partials[0].walk_order if partials else leader.order
     nest = Nest(tuple(walked.shape[axis] for axis in order if walked.shape[axis] != 1))
@@ -80,6 +80,8 @@ def _expand(made: Draft, roots: Sequence[Node]) -> None:
         if isinstance(root, Partial):
             made.results[root] = _partial(made, root)
             continue
+        if isinstance(leader, Partial) and root.numel != leader.sources[0].numel:
+            raise Misfit
         try:
             index = _index_of(made, root)
         except NotLinear:
@@ -107,6 +109,7 @@ def _form(node: Partial) -> tuple[object, ...]:
 def _index_of(made: Draft, root: Node) -> Index:
     """Element for element with the leader: by their axes if they have the same, or else in memory."""
     leader, nest, columns = made.leader, made.expansion.nest, made.expansion.columns
+    leader = leader.sources[0] if isinstance(leader, Partial) else leader
     pairs = zip(root.shape, leader.shape, strict=False)
     if root.rank == leader.rank and all(own in (1, size) for own, size in pairs):
         return nest.broadcast(made.index, root.shape)

@@ -119,7 +119,7 @@ class Expansion:
         place, choices = index[node.axis], []
         for part in node.sources:
             size, highest = part.shape[node.axis], self.nest.highest(place)
-            if place.start < size and highest >= 0:
+            if size and place.start < size and highest >= 0:
                 is_sure = place.start >= 0 and highest < size
                 own = () if is_sure else (self._guard(place, size),)
                 inner = (*index[: node.axis], place, *index[node.axis + 1 :])

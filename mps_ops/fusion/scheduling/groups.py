@@ -132,17 +132,18 @@ def group_of(made: Draft, needed: Container[Node]) -> Group:
 
 
 def _spread(made: Draft, loop: Loop | None, reach: Reach, address: Address) -> Spread:
-    if loop is None or address.strides[0] or (reach.is_store and loop.walk != ROWS):
+    if loop is None or address.strides[0]:
         return Spread.FULL
+    targets = [each.target for each in made.results if isinstance(each, Write)]
+    is_written = reach.is_store or reach.buffer in targets
+    has_axes = reach.buffer is not None and reach.buffer.rank > 0
     # Along an axis of size 1, nothing tells a broadcast. The usual guess saves a second kernel.
     has_no_length = loop.sizes[0] == 1 or (
         loop.walk == POINTWISE and made.leader.shape[-1:] == (1,)
     )
-    if (
-        has_no_length
-        and loop.walk != COLUMNS
-        and (reach.is_store or (reach.buffer is not None and reach.buffer.rank > 0))
-    ):
+    if is_written and (has_no_length or loop.walk != ROWS):
+        return Spread.FULL
+    if has_axes and has_no_length and loop.walk != COLUMNS:
         return Spread.FULL
     return Spread.BY_PIECE if any(address.strides[: loop.depth]) else Spread.NONE
 
@@ -167,7 +168,7 @@ def _loop(made: Draft, reaches: Sequence[Reach]) -> tuple[Loop, list[Address]]:
         # A result has no stride along the terms. That place holds the stride of its slices.
         pairs = zip(reaches, inner[0].strides, strict=True)
         steps = tuple(
-            r.buffer.strides[-1] if r.is_store and r.buffer is not None else step
+            r.buffer.strides[-1] if r.is_store and isinstance(r.buffer, Partial) else step
             for r, step in pairs
         )
         across = rows.pop(0) if 0 in others else unit

@@ -13,6 +13,7 @@ from mps_ops.fusion.scheduling.groups import Group, group_of
 from mps_ops.ops.generated.loops import most_axes
 
 _SIBLINGS_TO_TRY = 3
+_MOST_EARLY_BYTES = 2**24
 
 
 @dataclass(eq=False)
@@ -31,7 +32,7 @@ class _Bundle:
 
 def partition(outputs: Sequence[Node]) -> list[Group]:
     """In the order in which to run them. No output is a view or an input."""
-    graph = nodes.ancestry(outputs, lambda node: node.numel == 0)
+    graph = nodes.ancestry(outputs)
     stored = first_cuts(graph, outputs)
     empty = [node for node in graph if node.numel == 0 and node in stored]
     filled = [node for node in graph if node.numel]
@@ -40,7 +41,7 @@ def partition(outputs: Sequence[Node]) -> list[Group]:
             stored.add(cut)
     while True:
         try:
-            bundles = _Packer(stored).pack(node for node in filled if node in stored)
+            bundles = _Packer(stored, outputs).pack(node for node in filled if node in stored)
         except MustStore as failure:
             stored.add(_new_cut(failure.node, stored))
         else:
@@ -66,8 +67,8 @@ def _new_cut(node: Node, stored: set[Node]) -> Node:
 class _Packer:
     """Each root joins a kernel that it reads from, or one that reads what it does, if it can."""
 
-    def __init__(self, stored: set[Node]) -> None:
-        self._stored = stored
+    def __init__(self, stored: set[Node], outputs: Sequence[Node]) -> None:
+        self._stored, self._outputs = stored, set(outputs)
         self._bundles: list[_Bundle] = []
         self._homes: dict[Node, _Bundle] = {}
         self._overwriters: dict[Node, _Bundle] = {}
@@ -106,8 +107,16 @@ class _Packer:
             other, own = bundle.draft.leader, alone.leader
             if isinstance(other, Product) or _work(bundle.draft) != size:
                 return False
-            if any(each.numel >= own.numel for each in bundle.draft.loaded & loaded):
+            if any(each.numel >= size for each in bundle.draft.loaded & loaded):
                 return True
+            # They share nothing but a launch, which is not worth holding much memory early for.
+            early = sum(
+                each.numel * each.dtype.itemsize
+                for each in (own, *bundle.draft.results)
+                if each not in self._outputs
+            )
+            if early > _MOST_EARLY_BYTES:
+                return False
             return (other.shape, other.strides) == (
                 own.shape,
                 own.strides,

@@ -1,8 +1,9 @@
 """Runs a graph's groups, each as one call of the operator mps_ops::_fused."""
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from mps_ops.runtime import dispatch, private_torch
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.spec import Spec
+
+RunGroup = Callable[[int, list[Tensor], Sequence[float]], list[Tensor]]
 
 # A number is never used twice, so the plan of a group that has gone just ages out of the cache.
 _numbers = itertools.count()
@@ -145,7 +148,17 @@ class Target:
     """Where groups run. Benchmarks point it at an NVIDIA GPU, or at the meta device."""
 
     device_type: str
-    run: Callable[[int, list[Tensor], Sequence[float]], list[Tensor]]
+    run: RunGroup
 
 
 target = Target("mps", private_torch.bare_call(_fused))
+
+
+@contextlib.contextmanager
+def retargeted(device_type: str, run: RunGroup) -> Iterator[None]:
+    before = target.device_type, target.run
+    target.device_type, target.run = device_type, run
+    try:
+        yield
+    finally:
+        target.device_type, target.run = before

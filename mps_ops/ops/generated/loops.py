@@ -75,12 +75,13 @@ class LoopKernel(Kernel):
         self, plan: Plan, loop: Loop, binding: Binding, most_lanes: int = _MOST_LANES
     ) -> None:
         in_quads = self._moves_in_quads(loop, binding)
-        width, group_size = QUAD if in_quads else 1, _THREADS
+        width, items = (QUAD, self._items) if in_quads else (1, self._items // 2)
+        group_size = _THREADS
         length, rows = math.prod(loop.sizes[: loop.depth]), math.prod(loop.sizes[loop.depth :])
-        lanes, rounds = max(-(-length // self._items), 1), 1
+        lanes, rounds = max(-(-length // items), 1), 1
         if self.walk == COLUMNS:
             lanes, length = loop.sizes[0] // width, length // loop.sizes[0]
-            rounds = -(-length * width // (loop.slices * self._items))
+            rounds = -(-length * width // (loop.slices * items))
         elif self.walk == ROWS and lanes <= SIMDGROUP_WIDTH:
             lanes = 1 << (lanes - 1).bit_length()
         elif self.walk == ROWS:
@@ -126,13 +127,13 @@ class LoopKernel(Kernel):
         return loop.sizes[0] % QUAD == 0 and all(map(allows, range(2**8), binding.addresses))
 
     def trial(self, generator: torch.Generator) -> Trial:
-        """In quads and out of them. Rows both long and short; columns in slices of several rounds."""
+        """Long rows in quads, short ones out of them, and short ones in them."""
         samples = []
-        for inner, middle in (276, 5), (11, 3):
+        for inner, middle in (276, 5), (11, 3), (12, 2):
             sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], 5)
             if self.walk == COLUMNS:
                 sizes = (inner % 32, 37, *sizes[2:-1], 2)
-            elif self.walk == ROWS and self.depth == 1 and inner % QUAD == 0:
+            elif self.walk == ROWS and self.depth == 1 and inner > 2**8:
                 sizes = (inner * middle, 5)
             loop = Loop(self.walk, tuple(sizes), self.depth, 2 if self.walk == COLUMNS else 1)
 

@@ -54,6 +54,7 @@ class ProgramSample:
 
     def _leaf(self, op: str, access: int, guards: Sequence[int], shape: Sequence[int]) -> Tensor:
         start, strides, _ = self.addresses[access]
+        shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         offsets = torch.arange(start, start + span).as_strided(shape, strides)
         if op == "guard":
@@ -113,11 +114,10 @@ class LoopSample(ProgramSample):
         self.shapes = [
             self._result_shapes[program.accesses[each.access].spread] for each in program.stores
         ]
-        if slices > 1:
-            (rows, *_), columns = self._shape, sizes[0]
-            self.shapes = [(rows, slices, columns)] * len(program.stores)
-            for store in program.stores:
-                strides = (1, columns, *[0] * (depth - 2), slices * columns)
+        for index, store in enumerate(program.stores):
+            if slices > 1 and store.step in program.reductions:
+                self.shapes[index] = sizes[-1], slices, sizes[0]
+                strides = (1, sizes[0], *[0] * (depth - 2), slices * sizes[0])
                 self.addresses[store.access] = Address(0, strides)
         steps = [store.step for store in program.stores]
         self.judge = Judge(program, self.leaves, steps, generator, self._reduce)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.fusion import specimens
 from mps_ops.ops.activation_grad import ActivationGradKernel
 from mps_ops.ops.activations import ACTIVATIONS
 from mps_ops.ops.conv import implicit
@@ -44,7 +45,9 @@ class Family(NamedTuple):
         """The samples, and a seeded draw that reaches every tile."""
         by_tile: dict[object, list[Kernel]] = {}
         for kernel in self.all_variants():
-            by_tile.setdefault(getattr(kernel, "tile", type(kernel)), []).append(kernel)
+            by_tile.setdefault(
+                getattr(kernel, "tile", getattr(kernel, "walk", type(kernel))), []
+            ).append(kernel)
         draw = random.Random(0).sample
         drawn = (draw(each, min(for_each_tile, len(each))) for each in by_tile.values())
         return list(dict.fromkeys(itertools.chain(self.samples(), *drawn)))
@@ -97,6 +100,8 @@ FAMILIES = (
     Family("depthwise", conv_variants.depthwise, typical=3),
     Family("Winograd", conv_variants.winograd, typical=3),
     Family("split-K", _joins, typical=2),
+    Family("fused loop", specimens.kernels_of(specimens.LOOPS), typical=3),
+    Family("fused epilogue", specimens.kernels_of(specimens.EPILOGUES), Config.obstacle),
     Family("activation gradient", _activation_grads),
     Family("sum", _sums),
     Family("copy", lambda dtype: iter([CopyKernel(dtype), TransposeKernel(dtype)]), typical=2),

@@ -1,0 +1,91 @@
+"""Launches, bytes and peak memory of whole models, as shares of eager stock's. Nothing is executed.
+
+python -m benchmarks.model_costs [--chip "M4 Pro"] [--detail] [NAME ...]
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import fake_tensor_tls
+
+import mps_ops
+from benchmarks.ledger import Ledger
+from mps_ops.fusion.backend import compile_graph
+from mps_ops.fusion.scheduling.schedule import retargeted
+from mps_ops.runtime.device import set_device
+from mps_ops.sim import chips
+from mps_ops.tuning.models import MODELS, Example
+
+
+@torch.inference_mode()
+def _eagerly(example: Example) -> Ledger:
+    with Ledger() as ledger, retargeted("meta", ledger.run_group):
+        example.model(**example.inputs)
+    return ledger
+
+
+def _compiled(example: Example) -> Ledger:
+    """Dynamo will not run under a mode, so the ledger opens inside the graph; and there is one."""
+    ledger = Ledger()
+
+    def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        run = compile_graph(graph, inputs)
+
+        def counted(*values: Any) -> Any:
+            with ledger:
+                return run(*values)
+
+        return counted
+
+    torch.compiler.reset()
+    # torch.tensor([], device="meta"), as in a fresh KV cache, slips past Dynamo's fake mode.
+    fake_tensor_tls.allow_non_fake_inputs_override = True
+    with torch.inference_mode(), retargeted("meta", ledger.run_group):
+        torch.compile(example.model, backend=backend, fullgraph=True)(**example.inputs)
+    return ledger
+
+
+def costs_of(name: str) -> dict[str, Ledger]:
+    example = MODELS[name].example("meta", torch.float16)
+    found = {"eager": _eagerly(example), "compiled": _compiled(example)}
+    mps_ops.convert(example.model, channels_last=True)
+    return found | {"converted": _eagerly(example), "both": _compiled(example)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(MODELS))
+    parser.add_argument(
+        "--chip", default="M4 Pro", choices=chips.CHIPS, help="whose rules choose the kernels"
+    )
+    parser.add_argument("--detail", action="store_true", help="list the launches by kind")
+    options = parser.parse_args()
+    set_device(chips.CHIPS[options.chip])
+    print("| Model | As | Launches | Share | GB | Share | Peak MB |\n" + "|---" * 7 + "|")
+    for name in options.names:
+        costs = costs_of(name)
+        for way, ledger in costs.items():
+            launches, moved = ledger.launches.total(), ledger.bytes.total()
+            shares = (
+                launches / costs["eager"].launches.total(),
+                moved / costs["eager"].bytes.total(),
+            )
+            print(
+                f"| {MODELS[name].title} | {way} | {launches} | {shares[0]:.2f} | {moved / 1e9:.2f} | "
+                f"{shares[1]:.2f} | {ledger.peak / 1e6:.0f} |",
+                flush=True,
+            )
+            if options.detail:
+                print(
+                    *(
+                        f"{n} {kind} ({ledger.bytes[kind] / 1e6:.0f} MB)"
+                        for kind, n in ledger.launches.most_common()
+                    ),
+                    sep=", ",
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Fused kernels beside the device's copy, and beside torch.compile. In float16."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor
+
+import mps_ops
+from benchmarks.fusion_cases import CASES, Case
+from benchmarks.nvidia import tables
+from benchmarks.nvidia.timing import Work, capture_stream, time_all
+from mps_ops.fusion.scheduling.schedule import retargeted
+from mps_ops.fusion.trees import leaves
+from mps_ops.sim.nvidia import CudaGroups
+
+_TOLERANCE = 1e-3  # of the error's norm: float16 rounds by 3e-4
+
+
+def _passes(
+    function: Callable[..., Any], case: Case, operands: Sequence[Tensor], seeds: Sequence[Tensor]
+) -> tuple[Work, Work]:
+    """Inference; and the backward half of a training step."""
+    trained = [
+        each.detach().requires_grad_(index < case.trained) for index, each in enumerate(operands)
+    ]
+    outputs = leaves(Tensor, function(*trained))
+    backward = functools.partial(
+        torch.autograd.grad, outputs, trained[: case.trained], seeds, retain_graph=True
+    )
+    return functools.partial(function, *operands), backward
+
+
+def _require_right(name: str, ours: Sequence[Work], exact: Sequence[Work]) -> None:
+    for work, reference in zip(ours, exact, strict=True):
+        for got, wanted in zip(leaves(Tensor, work()), leaves(Tensor, reference()), strict=True):
+            error = float((got.double() - wanted).norm() / wanted.norm())
+            assert error < _TOLERANCE, f"{name}: the error is {error:.1e}"
+
+
+def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
+    operands = case.operands("cuda")
+    outputs = leaves(Tensor, case.function(*operands))
+    seeds = [torch.randn_like(operands[0]) for _ in outputs]
+    ours = _passes(mps_ops.fuse(case.function), case, operands, seeds)
+    precise = ([each.double() for each in tensors] for tensors in (operands, seeds))
+    _require_right(name, ours, _passes(case.function, case, *precise))
+    torch.compiler.reset()
+    theirs = _passes(torch.compile(case.function, dynamic=False), case, operands, seeds)
+    source, target = (torch.empty_like(operands[0]).normal_() for _ in range(2))
+    contenders = dict(
+        zip(("ours", "ours back", "theirs", "theirs back"), (*ours, *theirs), strict=True)
+    )
+    # The faster of two ways to copy.
+    times = time_all(
+        {
+            **contenders,
+            "copy": lambda: torch.mul(source, 1, out=target),
+            "memcpy": lambda: target.copy_(source),
+        }
+    )
+    times["copy"] = min(times["copy"], times.pop("memcpy")) / (2 * source.nbytes)
+    return times, sum(each.nbytes for each in (*operands, *outputs))
+
+
+def fusion() -> tables.Table:
+    """Microseconds. The share is of the copy's bandwidth, counting each operand and result once."""
+    yield ["Work", "Forward", "Share", "Over torch.compile", "Backward", "Over torch.compile"]
+    torch._functorch.config.donated_buffer = False  # so that backward can run again
+    ratios = []
+    # Backward runs on the stream of its forward, and that must be the one that is captured.
+    with retargeted("cuda", CudaGroups()), torch.cuda.stream(capture_stream()):
+        for name, case in CASES.items():
+            times, moved = _measure(name, case)
+            tables.log[name] = times
+            ratios.append(
+                (times["theirs"] / times["ours"], times["theirs back"] / times["ours back"])
+            )
+            forward = [
+                f"{1e6 * times['ours']:.1f}",
+                f"{moved * times['copy'] / times['ours']:.0%}",
+                f"{ratios[-1][0]:.2f}x",
+            ]
+            yield [name, *forward, f"{1e6 * times['ours back']:.1f}", f"{ratios[-1][1]:.2f}x"]
+    forwards, backwards = (statistics.geometric_mean(each) for each in zip(*ratios, strict=True))
+    yield ["geometric mean", "", "", f"{forwards:.2f}x", "", f"{backwards:.2f}x"]
+
+
+if __name__ == "__main__":
+    tables.main(__doc__, fusion)

@@ -1,0 +1,170 @@
+"""torch.compile(model, backend="mps_ops"): the fusion engine, over Dynamo's own graph.
+
+It goes before autograd, whose graphs differ between a Mac and the simulator. Symbolic sizes need
+nothing of it, as each region is lowered for the sizes that it meets.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from mps_ops.fusion.calls import Call, Ref, Role, float_node, is_ours, node_for
+from mps_ops.fusion.graph import layouts
+from mps_ops.fusion.graph.nodes import Unfusable
+from mps_ops.fusion.lowering import Lowering, is_on_python_values
+from mps_ops.fusion.lowering.conversions import restride
+from mps_ops.fusion.lowering.rules import RULES, Options
+from mps_ops.fusion.script import Script
+from mps_ops.fusion.trees import leaves, mapped
+from mps_ops.runtime import private_torch, settings
+
+_PURE_MODULES = ("_operator", "operator", "math", "builtins")
+_READS_A_LAYOUT = ("as_strided", "stride", "is_contiguous", "view_as_complex", "unfold", "set_")
+_MAY_COPY_OR_NOT = ("view", "view_as", "reshape", "reshape_as", "flatten", "contiguous")
+
+
+def compile_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any
+) -> Callable[..., Any]:
+    graph = list(module.graph.nodes)
+    examples = {Ref(slot): private_torch.example_value(node) for slot, node in enumerate(graph)}
+    if not any(map(is_ours, leaves(Tensor, list(examples.values())))):
+        return module.forward
+    refs = dict(zip(graph, examples, strict=True))
+    calls = [
+        _call_of(module, node, refs, examples)
+        for node in graph
+        if node.op not in ("placeholder", "output")
+    ]
+    results = mapped(fx.Node, refs.__getitem__, graph[-1].args[0])
+    options = Options(for_models=True, channels_last=_may_use_bhwc(calls, results, examples))
+    if options.channels_last:
+        calls += _restoring(results, examples)
+        restored = {each.args[0]: each.result for each in calls if each.function is restride}
+        results = mapped(Ref, lambda ref: restored.get(ref, ref), results)
+
+    outputs = leaves(Ref, results)
+    script = Script(
+        [refs[node] for node in graph if node.op == "placeholder"], calls, outputs, options
+    )
+    left = ", ".join(sorted({each.name for each in script.stock_calls})) or "nothing"
+    settings.debug(
+        settings.LAUNCHES, f"compiled a graph of {len(calls)} calls, leaving to stock: {left}"
+    )
+
+    def run(*values: Any) -> Any:
+        found = iter(script(values))
+        return mapped(Ref, lambda _: next(found), results)
+
+    return run
+
+
+def _call_of(
+    module: fx.GraphModule, node: fx.Node, refs: dict[fx.Node, Ref], examples: dict[Ref, Any]
+) -> Call:
+    args, kwargs = mapped(fx.Node, refs.__getitem__, (node.args, node.kwargs))
+    function: Any = node.target
+    if node.op == "get_attr":
+        return Call(operator.attrgetter(function), (module,), {}, refs[node], Role.PYTHON)
+    if node.op == "call_module":
+        function = module.get_submodule(function)
+    elif node.op == "call_method":
+        function = _method(function, examples[args[0]] if isinstance(args[0], Ref) else args[0])
+    call = Call(function, args, kwargs, refs[node])
+    return call._replace(role=_role_of(call, examples))
+
+
+def _method(name: str, receiver: Any) -> Callable[..., Any]:
+    if isinstance(receiver, Tensor) and hasattr(Tensor, name):
+        return getattr(Tensor, name)  # type: ignore[no-any-return]
+    return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
+
+
+def _role_of(call: Call, examples: dict[Ref, Any]) -> Role:
+    """What we do not fuse here is no fallback: attention, say, was never one of our operators."""
+    arguments = mapped(Ref, examples.__getitem__, (call.args, call.kwargs))
+    tensors = leaves(Tensor, arguments)
+    if is_on_python_values(call.function, arguments[0], tensors):
+        is_pure = getattr(
+            call.function, "__module__", None
+        ) in _PURE_MODULES or call.name.startswith("sym_")
+        return Role.PYTHON if is_pure else Role.STOCK
+    if call.function not in RULES or not any(map(is_ours, tensors)):
+        return Role.STOCK
+    # Whether autocast is on there is known only at run time, and a product's dtypes may need it.
+    for autocast in None, torch.bfloat16:
+        try:
+            stand_ins = mapped(
+                (Tensor, torch.SymInt, torch.SymBool, torch.SymFloat), _stand_in, arguments
+            )
+            Lowering(Options(), autocast).call(call.function, *stand_ins)
+        except Unfusable:
+            continue
+        gives_tensors = leaves(Tensor, examples[call.result]) or call.may_change_tensors
+        return Role.FUSABLE if gives_tensors else Role.PYTHON
+    return Role.STOCK
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return node_for(value, 0, _sizes(value.shape), _sizes(value.stride()))
+    return float_node() if isinstance(value, torch.SymFloat) else _sizes([value])[0]
+
+
+def _sizes(numbers: Sequence[Any]) -> tuple[int, ...]:
+    hints = [each if isinstance(each, int) else private_torch.hint_of(each) for each in numbers]
+    if None in hints:
+        raise Unfusable("a size depends on data")
+    return tuple(each or 0 for each in hints)
+
+
+def _may_use_bhwc(calls: Sequence[Call], results: Any, examples: dict[Ref, Any]) -> bool:
+    """If there is a convolution, and nothing could tell that its result has another layout."""
+    if not any("conv" in call.name and call.role is Role.FUSABLE for call in calls):
+        return False
+    last_read = {ref: place for place, call in enumerate(calls) for ref in call.reads}
+    last_read |= dict.fromkeys(leaves(Ref, results), len(calls))
+    # A view may become a copy, and an update of either would then miss the other.
+    twins: dict[Ref, set[Ref]] = {}
+    for place, call in enumerate(calls):
+        is_custom = isinstance(
+            call.function, private_torch.OpOverload | private_torch.OpOverloadPacket
+        )
+        if call.name in _READS_A_LAYOUT or (call.role is Role.STOCK and is_custom):
+            return False
+        first, example = next(iter(call.reads), call.result), examples[call.result]
+        changes = call.may_change_tensors and "batch_norm" not in call.name
+        if changes and any(
+            last_read.get(each, 0) > place for each in twins.get(first, {first}) - {first}
+        ):
+            return False
+        if (
+            changes
+            or call.name in _MAY_COPY_OR_NOT
+            or (isinstance(example, Tensor) and private_torch.is_view(example))
+        ):
+            twins[call.result] = twins.setdefault(first, {first})
+            twins[first].add(call.result)
+    return True
+
+
+def _restoring(results: Any, examples: dict[Ref, Any]) -> list[Call]:
+    """The caller gets the layouts that it would without us, so that its .view() still works."""
+    calls = []
+    for ref in dict.fromkeys(leaves(Ref, results)):
+        example = examples[ref]
+        if (
+            is_ours(example)
+            and example.dim() > 1
+            and all(
+                isinstance(n, int) or private_torch.hint_of(n) is not None for n in example.shape
+            )
+        ):
+            order = layouts.memory_order(_sizes(example.shape), _sizes(example.stride()))
+            calls.append(
+                Call(restride, (ref, order), {}, Ref(len(examples) + len(calls)), Role.FUSABLE)
+            )
+    return calls
