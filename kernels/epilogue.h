@@ -122,11 +122,7 @@ struct Epilogue {
     if (HAS_RESIDUAL) {
       sum += float(residual[layout.in_residual(row, column)]);
     }
-#if HAS_PROGRAM
-    const Place<Layout, Row> place = {layout, row, column, is_inside};
-    sum = program.run(sum, place);
-#endif
-    return sum;
+    return through_program(sum, row, column, is_inside);
   }
 
   // For two neighbours from an even column on.
@@ -141,7 +137,8 @@ struct Epilogue {
     if (HAS_RESIDUAL) {
       sums += read_pair(residual + layout.in_residual(row, column));
     }
-    return sums;
+    return float2(through_program(sums.x, row, column, true),
+                  through_program(sums.y, row, column + 1, true));
   }
 
   // The same, for neighbours that may lie outside the output.
@@ -185,6 +182,15 @@ struct Epilogue {
   }
 
  private:
+  template <typename Row>
+  METAL_FUNC float through_program(float sum, Row row, uint column, bool is_inside) const thread {
+#if HAS_PROGRAM
+    const Place<Layout, Row> place = {layout, row, column, is_inside};
+    sum = program.run(sum, place);
+#endif
+    return sum;
+  }
+
   static METAL_FUNC float2 read_pair(device const ELEMENT* source) {
     const vec<ELEMENT, 2> pair = *reinterpret_cast<device const vec<ELEMENT, 2>*>(source);
     return float2(float(pair.x), float(pair.y));

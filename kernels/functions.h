@@ -17,6 +17,18 @@ METAL_FUNC float minimum(float x, float y) {
   return x < y || is_nan(x) ? x : y;
 }
 
+// logistic() for an activation's gate. It errs by |x| ulps, where the gate is all but shut.
+METAL_FUNC float quick_logistic(float x) {
+  const float decay = fast::exp(-abs(x));
+  return fast::divide(x >= 0.0f ? 1.0f : decay, 1.0f + decay);
+}
+
+METAL_FUNC float quick_logistic_slope(float x) {
+  const float decay = fast::exp(-abs(x));
+  const float share = fast::divide(1.0f, 1.0f + decay);
+  return decay * share * share;
+}
+
 METAL_FUNC float error_function_complement(float x) {
   const float size = min(abs(x), 11.0f);  // the result has underflowed by then
   const float square = size * size;

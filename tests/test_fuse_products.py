@@ -61,6 +61,12 @@ def test_every_kind_of_gemm_takes_a_program(rows):
         assert {each.config for each in launches} == {config}
 
 
+def test_whole_tiles_with_a_bias_in_pairs():
+    operands = [fenced(*shape, margin=8) for shape in ((40,), (40,), (70, 40))]
+    (launch,) = check_fused(two_results, fenced(70, 24), weights(40, 24), *operands)
+    assert "pairs" in launch.kernel
+
+
 @pytest.mark.parametrize("size", [37, 128])
 def test_on_mpp(with_mpp, size):
     x, weight = fenced(size, 40, dtype=torch.half), weights(size, 40, dtype=torch.half)

@@ -36,7 +36,6 @@ struct Walk {
       const uint term = (round * PIECES + piece) * loop->slices.value + slice;
       share.places[piece][0] = column;
       share.template place<1>(piece, term, *loop);
-      share.is_there[piece] = term < loop->length;
     }
   }
 
@@ -49,7 +48,7 @@ struct Walk {
       for (int piece = 0; piece < PIECES; ++piece) {
         terms[piece] = items.at[piece * WIDTH + i];
       }
-      reducers[i].template add<PIECES>(terms, share.is_there);
+      reducers[i].template add<PIECES, 1>(terms, share.is_there);
     }
   }
 

@@ -1,4 +1,4 @@
-// What a thread keeps of its own terms. Each add() takes a few, of which some may not be there.
+// What a thread keeps of its own terms. Each add() takes some pieces, which may not be there.
 #pragma once
 
 #include "functions.h"
@@ -44,12 +44,17 @@ template <typename Operation>
 struct Fold {
   float value = Operation::identity();
 
-  template <int COUNT>
+  template <int PIECES, int WIDTH>
   METAL_FUNC void add(thread const float* terms, thread const bool* is_there) thread {
-    float own = is_there[0] ? terms[0] : Operation::identity();
+    float own = Operation::identity();
     UNROLL
-    for (int i = 1; i < COUNT; ++i) {
-      own = is_there[i] ? Operation::combine(own, terms[i]) : own;
+    for (int piece = 0; piece < PIECES; ++piece) {
+      float folded = terms[piece * WIDTH];
+      UNROLL
+      for (int i = 1; i < WIDTH; ++i) {
+        folded = Operation::combine(folded, terms[piece * WIDTH + i]);
+      }
+      own = is_there[piece] ? Operation::combine(own, folded) : own;
     }
     value = Operation::combine(value, own);
   }
@@ -61,28 +66,30 @@ struct Deviation {
   float mean = 0.0f;
   float count = 0.0f;
 
-  template <int COUNT>
+  template <int PIECES, int WIDTH>
   METAL_FUNC void add(thread const float* terms, thread const bool* is_there) thread {
-    float sum = 0.0f;
+    Fold<Sum> sum;
+    sum.add<PIECES, WIDTH>(terms, is_there);
     float added = 0.0f;
     UNROLL
-    for (int i = 0; i < COUNT; ++i) {
-      sum = is_there[i] ? sum + terms[i] : sum;
-      added += float(is_there[i]);
+    for (int piece = 0; piece < PIECES; ++piece) {
+      added += is_there[piece] ? float(WIDTH) : 0.0f;
     }
-    if (added == 0.0f) {
-      return;
-    }
-    const float own_mean = fast::divide(sum, added);
+    const float own_mean = fast::divide(sum.value, max(added, 1.0f));
     float squares = 0.0f;
     UNROLL
-    for (int i = 0; i < COUNT; ++i) {
-      const float deviation = terms[i] - own_mean;
-      squares = is_there[i] ? fma(deviation, deviation, squares) : squares;
+    for (int piece = 0; piece < PIECES; ++piece) {
+      float more = squares;
+      UNROLL
+      for (int i = 0; i < WIDTH; ++i) {
+        const float deviation = terms[piece * WIDTH + i] - own_mean;
+        more = fma(deviation, deviation, more);
+      }
+      squares = is_there[piece] ? more : squares;
     }
     const float gap = own_mean - mean;
-    const float step = gap * fast::divide(added, count + added);
-    value += squares + count * gap * step;
+    const float step = gap * fast::divide(added, max(count + added, 1.0f));
+    value += squares + count * step * gap;
     mean = count == 0.0f ? own_mean : mean + step;
     count += added;
   }

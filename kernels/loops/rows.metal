@@ -16,16 +16,15 @@ struct Walk {
   Own share;
   constant LoopParams* loop;
   threadgroup float* exchange;
-  uint lane;  // in the row
-  uint length;
+  uint lane;     // in the row
+  bool has_row;  // spare threads stay for the shuffles
 
   METAL_FUNC Walk(uint2 lane_and_row, constant Access* accesses, constant LoopParams& params,
                   threadgroup float* scratch) thread {
     loop = &params;
     exchange = scratch;
     lane = lane_and_row.x;
-    // Spare threads stay for the shuffles, on a row of no length.
-    length = lane_and_row.y < params.rows ? params.length : 0;
+    has_row = lane_and_row.y < params.rows;
     share.enter_row(min(lane_and_row.y, params.rows - 1), accesses, params);
   }
 
@@ -38,18 +37,13 @@ struct Walk {
     for (int piece = 0; piece < Own::PIECES; ++piece) {
       const uint column = ((round * Own::PIECES + piece) * loop->lanes.value + lane) * WIDTH;
       share.template place<0>(piece, column, *loop);
-      share.is_there[piece] = column < length;
+      share.is_there[piece] = share.is_there[piece] && has_row;
     }
   }
 
   template <typename Reducer>
   METAL_FUNC void add(thread Reducer& reducer, thread const Items<float>& terms) const thread {
-    bool is_there[Own::OWN_ITEMS];
-    UNROLL
-    for (int item = 0; item < Own::OWN_ITEMS; ++item) {
-      is_there[item] = share.is_there[item / WIDTH];
-    }
-    reducer.template add<Own::OWN_ITEMS>(terms.at, is_there);
+    reducer.template add<Own::PIECES, WIDTH>(terms.at, share.is_there);
   }
 
   // Every thread of the row gets the result. Each reduction has its own part of the exchange, which
@@ -82,7 +76,7 @@ struct Walk {
 
   template <typename Value, typename T>
   METAL_FUNC void write_once(Value value, device T* buffer, int access) const thread {
-    if (lane == 0 && length > 0) {
+    if (lane == 0 && has_row) {
       buffer[share.starts[access]] = T(value);
     }
   }

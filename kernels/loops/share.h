@@ -18,7 +18,8 @@ struct Access {
 
 // Axes are innermost first. The first DEPTH are a row's, and the rest count the rows.
 struct LoopParams {
-  uint in_quads;  // whether every operand can be moved four elements at a time
+  uint in_quads;   // whether every operand can be moved four elements at a time
+  uint goes_down;  // see pointwise.metal
   uint rows;
   uint length;  // of what a row's threads walk through
   uint rounds;
@@ -63,9 +64,11 @@ struct Share {
     }
   }
 
-  // `index` counts along the axes from FIRST to DEPTH.
+  // `index` counts along the axes from FIRST to DEPTH. A piece past the end lies on the last one.
   template <int FIRST>
   METAL_FUNC void place(int piece, uint index, constant LoopParams& loop) thread {
+    is_there[piece] = index < loop.length;
+    index = min(index, loop.length - (FIRST == 0 ? WIDTH : 1));
     UNROLL
     for (int axis = FIRST; axis + 1 < DEPTH; ++axis) {
       const uint2 digits = split(index, loop.sizes[axis]);
@@ -99,22 +102,25 @@ struct Share {
     return buffer[starts[access]];
   }
 
-  // Unless it VARIES along the innermost axis, one element serves a whole piece.
+  // Unless it VARIES along the innermost axis, one element serves a whole piece. No load is
+  // skipped, as a branch would hold up the others: outside the mask, it takes the buffer's first.
   template <bool VARIES, typename Value, typename T>
   METAL_FUNC void read(thread Items<Value>& items, device const T* buffer, int access,
                        Mask mask) const thread {
+    constexpr bool IN_QUADS = VARIES && WIDTH == 4;
     UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {
-      const bool is_wanted = is_there[piece] && holds(mask, piece * WIDTH);
-      vec<T, 4> stored = vec<T, 4>(T(0.0f));
-      if (is_wanted && VARIES && WIDTH == 4) {
-        stored = *reinterpret_cast<device const vec<T, 4>*>(buffer + offset<true>(access, piece));
-      } else if (is_wanted) {
-        stored.x = buffer[offset<false>(access, piece)];
+      device const T* source =
+          buffer + (holds(mask, piece * WIDTH) ? offset<IN_QUADS>(access, piece) : 0);
+      vec<T, 4> stored;
+      if (IN_QUADS) {
+        stored = *reinterpret_cast<device const vec<T, 4>*>(source);
+      } else {
+        stored.x = *source;
       }
       UNROLL
       for (int i = 0; i < WIDTH; ++i) {
-        items.at[piece * WIDTH + i] = Value(stored[VARIES ? i : 0]);
+        items.at[piece * WIDTH + i] = Value(stored[IN_QUADS ? i : 0]);
       }
     }
   }

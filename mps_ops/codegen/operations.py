@@ -94,10 +94,12 @@ OPERATIONS = {
     "erfc": Operation("error_function_complement({0})", torch.erfc),
     "expm1": Operation("exp_minus_one({0})", torch.expm1),
     "log1p": Operation("log_one_plus({0})", torch.log1p),
-    # For an argument that is at most 0, where the product's rounding is lost in a tiny result.
-    "decay": Operation("exp2(M_LOG2E_F * {0})", torch.exp),
+    # For an argument that is at most 0, where the error grows only as the result vanishes.
+    "decay": Operation("fast::exp({0})", torch.exp),
     "sigmoid": Operation("logistic({0})", torch.sigmoid),
     "sigmoid_slope": Operation("logistic_slope({0})", _logistic_slope),
+    "gate": Operation("quick_logistic({0})", torch.sigmoid),
+    "gate_slope": Operation("quick_logistic_slope({0})", _logistic_slope),
     "normal_cdf": Operation("normal_cdf({0})", lambda x: 0.5 * torch.erfc(x * -(0.5**0.5))),
     "relu": Operation("Relu::apply({0})", torch.relu),
     "isnan": Operation("is_nan({0})", torch.isnan, jumps=True),

@@ -26,7 +26,7 @@ class Access(NamedTuple):
 class Step(NamedTuple):
     """One of OPERATIONS or REDUCTIONS, or a leaf:
 
-    load      reads access `detail`; gives 0 unless all of its arguments, which are guards, hold
+    load      access `detail`; or else its buffer's start, unless its arguments, the guards, hold
     guard     whether access `detail` is under its limit
     position  access `detail` itself
     scalar    the run-time number `detail`

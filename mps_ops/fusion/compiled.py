@@ -159,16 +159,24 @@ class _Training:
 
 
 def as_gradients_of(inputs: Sequence[Node], grads: Sequence[Node]) -> list[Node]:
-    """In their inputs' dtypes and layouts. None shares memory, since autograd adds into them."""
-    results: list[Node] = []
+    """In their inputs' dtypes and layouts. No two are views of one, since autograd adds into them."""
+    made: dict[tuple[object, ...], Node] = {}
+    results = []
     for node, grad in zip(inputs, grads, strict=True):
         strides = layouts.strides_in(node.order, node.shape)
-        grad = nodes.stored_as(grad, node.dtype, strides)
-        is_shared = any(grad.base is each.base and grad is not each for each in results)
-        is_borrowed = grad is not grad.base and (
-            not grad.base.sources or grad.numel != grad.base.numel
-        )
-        results.append(nodes.copy(grad, strides=strides) if is_shared or is_borrowed else grad)
+        if (key := (grad, node.dtype, strides)) not in made:
+            own = nodes.stored_as(grad, node.dtype, strides)
+            is_shared = any(own.base is each.base for each in made.values())
+            is_borrowed = own is not own.base and (
+                not own.base.sources or own.numel != own.base.numel
+            )
+            is_twice_a_view = own is not own.base and sum(each is grad for each in grads) > 1
+            made[key] = (
+                nodes.copy(own, strides=strides)
+                if is_shared or is_borrowed or is_twice_a_view
+                else own
+            )
+        results.append(made[key])
     return results
 
 

@@ -17,7 +17,7 @@ def _equal(x: Node, y: Node | float) -> Node:
 
 
 def _bell(x: Node, width: float) -> Node:
-    return pointwise("exp", x * x * -width)
+    return pointwise("decay", x * -width * x)
 
 
 def _extreme(grad: Node, loses: Node, wins: Node, ties: Node) -> list[Node]:
@@ -81,6 +81,8 @@ DERIVATIVES: dict[str, Rule] = {
     "normal_cdf": lambda g, out, x: g * (_bell(x, 0.5) * (2 * math.pi) ** -0.5),
     "sigmoid": lambda g, out, x: g * pointwise("sigmoid_slope", x),
     "sigmoid_slope": lambda g, out, x: g * out * (1 - pointwise("sigmoid", x) * 2),
+    "gate": lambda g, out, x: g * pointwise("gate_slope", x),
+    "gate_slope": lambda g, out, x: g * out * (1 - pointwise("gate", x) * 2),
     "relu": lambda g, out, x: where(
         out <= 0, 0, g
     ),  # from the result, which is often stored anyway

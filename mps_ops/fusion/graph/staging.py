@@ -12,7 +12,7 @@ _ROWS_TO_FILL_A_GPU = 64
 _LONG_RUN = 128  # of neighbouring terms: a row's threads then read whole cache lines
 _SHORT_RUN = 8  # they share lines with other rows, which will do while the cache holds them all
 _CACHED_TERMS = 2**23
-_RESULTS_TO_FILL_A_CORE = 2048  # four for each thread
+_RESULTS_TO_FILL_A_CORE = 4096  # four for each thread
 _LEAST_TERMS_IN_A_SLICE = 8
 _MOST_SLICES = 2**15
 

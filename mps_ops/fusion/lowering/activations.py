@@ -22,7 +22,7 @@ def _gelu_tanh(x: Node) -> Node:
     """As in kernels/activations.h: no tanh to overflow, and a cube that stays finite."""
     near = _between(x, -30, 30)
     linear = 2 * math.sqrt(2 / math.pi)
-    return x * pointwise("sigmoid", near * (near * near * (0.044715 * linear) + linear))
+    return x * pointwise("gate", near * (near * near * (0.044715 * linear) + linear))
 
 
 def _softplus(x: Node) -> Node:
@@ -43,7 +43,7 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {
     "relu6": lambda x: _between(x, 0, 6),
     "gelu": lambda x: x * pointwise("normal_cdf", x),
     "gelu_tanh": _gelu_tanh,
-    "silu": lambda x: x * pointwise("sigmoid", x),
+    "silu": lambda x: x * pointwise("gate", x),
     "sigmoid": lambda x: pointwise("sigmoid", x),
     "tanh": lambda x: pointwise("tanh", x),
     "mish": lambda x: x * pointwise("tanh", _softplus(x)),

@@ -15,21 +15,9 @@ from mps_ops.fusion.lowering.rules import Changed, lowers
 from mps_ops.ops import norm_shapes
 
 
-def _affine(
-    value: Node,
-    weight: Node | None,
-    bias: Node | None,
-    shape: Sequence[int],
-    spread: Sequence[int] = (),
-) -> Node:
-    """`spread` is a shape to expand the parameters to, which their gradients are summed to first."""
-
-    def shaped(parameter: Node) -> Node:
-        parameter = shaping.reshape(parameter, shape)
-        return shaping.expand(parameter, spread) if spread else parameter
-
-    value = value if weight is None else value * shaped(weight)
-    return value if bias is None else value + shaped(bias)
+def _affine(value: Node, weight: Node | None, bias: Node | None, shape: Sequence[int]) -> Node:
+    value = value if weight is None else value * shaping.reshape(weight, shape)
+    return value if bias is None else value + shaping.reshape(bias, shape)
 
 
 def _inverse_root(value: Node, eps: Any) -> Node:
@@ -90,13 +78,14 @@ def group_norm(
         terms = shaping.reshape(input, [images, *split, *pixels])
         axes, per_channel = list(range(2, terms.rank)), [*split, *[1] * len(pixels)]
     variance, mean = moments(floating(terms), axes)
-    model = shaping.reduce("sum", terms, axes)
-    normal = (terms - spread_for(model, mean)) * spread_for(model, _inverse_root(variance, eps))
-    # All the sums of backward are then over the pixels, and share one pass.
-    per_image = [images, 1, 1, *split] if is_bhwc else []
-    value = contiguous_as(
-        FORMULAS[activation](_affine(normal, weight, bias, per_channel, per_image)), input.dtype
-    )
+    model, spread = shaping.reduce("sum", terms, axes), _inverse_root(variance, eps)
+    if spread_for(model, mean) is mean:
+        normal = _affine((terms - mean) * spread, weight, bias, per_channel)
+    else:
+        # One scale and one shift for each channel, as on the CPU. Backward then needs two sums.
+        scale = spread_for(model, _affine(spread, weight, None, per_channel))
+        normal = terms * scale + spread_for(model, _affine(-mean * scale, None, bias, per_channel))
+    value = contiguous_as(FORMULAS[activation](normal), input.dtype)
     if is_bhwc:
         value = shaping.permute(shaping.reshape(value, [images, *pixels, channels]), [0, 3, 1, 2])
     return nodes.copy(shaping.reshape(value, input.shape))

@@ -54,10 +54,9 @@ def draft(roots: Sequence[Node], stored: Container[Node]) -> Draft:
     walked = leader.sources[0] if partials else leader
     order = partials[0].walk_order if partials else leader.order
     nest = Nest(tuple(walked.shape[axis] for axis in order if walked.shape[axis] != 1))
-    repeats = isinstance(leader, nodes.Pointwise) and leader.op == "keep"
     while True:
         try:
-            expansion = Expansion(nest, _Others(stored, roots), may_repeat_rows=repeats)
+            expansion = Expansion(nest, _Others(stored, roots))
             counted = nest.count(range(nest.extra, len(nest.sizes)))
             index = nest.index_from(nest.digits(counted, walked.shape, order), walked.rank)
             made = Draft(leader, expansion, index, {})

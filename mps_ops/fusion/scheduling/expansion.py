@@ -31,9 +31,9 @@ class Reach(NamedTuple):
 
 
 class Expansion:
-    def __init__(self, nest: Nest, stored: Container[Node], may_repeat_rows: bool = False) -> None:
+    def __init__(self, nest: Nest, stored: Container[Node]) -> None:
         """What is `stored` is loaded. All else is computed."""
-        self.nest, self._stored, self._may_repeat_rows = nest, stored, may_repeat_rows
+        self.nest, self._stored = nest, stored
         self.steps: dict[Step, int] = {}
         self.reaches: dict[Reach, int] = {}
         self.scalars: dict[nodes.Scalar, int] = {}
@@ -120,16 +120,15 @@ class Expansion:
         for part in node.sources:
             size, highest = part.shape[node.axis], self.nest.highest(place)
             if size and place.start < size and highest >= 0:
-                is_sure = place.start >= 0 and highest < size
-                own = () if is_sure else (self._guard(place, size),)
                 inner = (*index[: node.axis], place, *index[node.axis + 1 :])
-                choices.append((own, self.value(part, inner, guards + own)))
+                if place.start >= 0 and highest < size:
+                    return self.value(part, inner, guards)
+                guard = self._guard(place, size)
+                choices.append((guard, self.value(part, inner, (*guards, guard))))
             place = place.shifted(-size)
-        if not choices:  # an outer guard never holds here
-            return self.step("literal", node.kind, detail="0.0")
-        _, result = choices.pop()
-        for own, value in reversed(choices):
-            result = self.step("where", node.kind, (*own, value, result))
+        result = self.step("literal", node.kind, detail="0.0")
+        for guard, value in reversed(choices):
+            result = self.step("where", node.kind, (guard, value, result))
         return result
 
     def _guard(self, place: Linear, size: int) -> int:
@@ -164,7 +163,7 @@ class Expansion:
         unused = [counter for counter in range(len(sizes)) if counter not in used]
         if self._size_of(unused) == node.extent:
             return unused
-        if unused and not self._may_repeat_rows:
+        if unused:
             raise MustStore(node)
         terms = node.sources[0]
         added = [terms.shape[i] for i in terms.order if i in node.axes and terms.shape[i] > 1]

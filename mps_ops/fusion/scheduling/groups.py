@@ -20,6 +20,8 @@ from mps_ops.ops.generated.loops import COLUMNS, POINTWISE, ROWS, Loop, plan_loo
 from mps_ops.runtime.plan import CallFloat, Plan, Unsupported, require_small_indices
 from mps_ops.runtime.spec import Spec
 
+_ACCESSES_WORTH_A_STREAM = 4  # in registers
+
 
 class Body(NamedTuple):
     program: Program
@@ -145,7 +147,8 @@ def _spread(made: Draft, loop: Loop | None, reach: Reach, address: Address) -> S
         return Spread.FULL
     if has_axes and has_no_length and loop.walk != COLUMNS:
         return Spread.FULL
-    return Spread.BY_PIECE if any(address.strides[: loop.depth]) else Spread.NONE
+    varies = any(address.strides[: loop.depth]) or (has_axes and loop.walk == POINTWISE)
+    return Spread.BY_PIECE if varies else Spread.NONE
 
 
 def _merged(made: Draft, reaches: Sequence[Reach], counters: Sequence[int]) -> list[Axis]:
@@ -163,7 +166,7 @@ def _loop(made: Draft, reaches: Sequence[Reach]) -> tuple[Loop, list[Address]]:
     rows = _merged(made, reaches, others)
     inner = _merged(made, reaches, columns or []) or [unit]
     if columns is None:
-        axes, loop = rows or [unit], Loop(POINTWISE, ())
+        axes, loop = [*rows, unit, unit][: max(len(rows), 2)], Loop(POINTWISE, (), 2)
     elif isinstance(leader, Partial):
         # A result has no stride along the terms. That place holds the stride of its slices.
         pairs = zip(reaches, inner[0].strides, strict=True)
@@ -180,7 +183,18 @@ def _loop(made: Draft, reaches: Sequence[Reach]) -> tuple[Loop, list[Address]]:
         Address(each.offset.start, tuple(axis.strides[index] for axis in axes), each.limit)
         for index, each in enumerate(reaches)
     ]
-    return loop._replace(sizes=tuple(axis.size for axis in axes)), addresses
+    return loop._replace(
+        sizes=tuple(axis.size for axis in axes), streams=_streams(reaches)
+    ), addresses
+
+
+def _streams(reaches: Sequence[Reach]) -> int:
+    """By rank, which tells a bias from an activation whatever the sizes are."""
+    loaded = {each.buffer for each in reaches if each.buffer is not None and not each.is_store}
+    _, rank = max(((each.numel, each.rank) for each in loaded), default=(0, 0))
+    return max(
+        sum(each.rank == rank for each in loaded), len(reaches) // _ACCESSES_WORTH_A_STREAM, 1
+    )
 
 
 def _along_axes(made: Draft, reaches: Sequence[Reach]) -> list[Address]:

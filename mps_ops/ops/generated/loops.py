@@ -23,7 +23,7 @@ QUAD = 4
 _FILE = "loops/share.h"
 _THREADS = 128
 _MOST_LANES = 512  # of a row. More would leave too few registers for each
-_FEW_OPERANDS = 4  # so few fit in registers 16 elements at a time
+_HELD_VALUES = 48  # of its large operands, by one thread
 
 
 class Loop(NamedTuple):
@@ -31,6 +31,7 @@ class Loop(NamedTuple):
     sizes: tuple[int, ...]  # innermost first
     depth: int = 1  # how many of them a thread's pieces lie along
     slices: int = 1  # of the terms, for COLUMNS
+    streams: int = 1  # how many of its operands are large
 
 
 def most_axes() -> int:
@@ -41,18 +42,24 @@ def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
     require_few_axes(loop.sizes, most_axes())
     if math.prod(loop.sizes) >= INDEX_LIMIT:
         raise Unsupported(f"a loop over {math.prod(loop.sizes)} elements has 2^31 or more")
-    LoopKernel(loop.walk, loop.depth, binding.program).launch(plan, loop, binding)
+    LoopKernel(loop.walk, loop.depth, _items_for(loop), binding.program).launch(plan, loop, binding)
+
+
+def _items_for(loop: Loop) -> int:
+    """Enough loads in flight to hide the memory's latency, in few enough registers."""
+    return next((items for items in (32, 16, 8) if items * loop.streams <= _HELD_VALUES), QUAD)
 
 
 @dataclass(frozen=True)
 class LoopKernel(Kernel):
     walk: str
     depth: int
+    items: int  # of one thread, in one round
     program: Program
 
     @functools.cached_property
     def name(self) -> str:
-        return f"{self.walk}{self.depth}_{program_text.name_of(self.program)}"
+        return f"{self.walk}_{self.depth}x{self.items}_{program_text.name_of(self.program)}"
 
     @property
     def source(self) -> str:
@@ -62,24 +69,24 @@ class LoopKernel(Kernel):
             KERNEL_NAME=self.name,
             THREADS=_MOST_LANES if self.walk == ROWS else _THREADS,
             DEPTH=self.depth,
-            ITEMS=self._items,
+            ITEMS=self.items,
         )
-
-    @property
-    def _items(self) -> int:
-        loads = [step for step in self.program.steps if step.op == "load"]
-        held = sum(self.program.accesses[int(each.detail)].spread is Spread.FULL for each in loads)
-        return 16 if held <= _FEW_OPERANDS else 8 if held <= 3 * _FEW_OPERANDS else QUAD
 
     def launch(
         self, plan: Plan, loop: Loop, binding: Binding, most_lanes: int = _MOST_LANES
     ) -> None:
         in_quads = self._moves_in_quads(loop, binding)
-        width, items = (QUAD, self._items) if in_quads else (1, self._items // 2)
+        width, items = (QUAD, self.items) if in_quads else (1, self.items // 2)
         group_size = _THREADS
         length, rows = math.prod(loop.sizes[: loop.depth]), math.prod(loop.sizes[loop.depth :])
         lanes, rounds = max(-(-length // items), 1), 1
-        if self.walk == COLUMNS:
+        slices, goes_down = loop.slices, False
+        if self.walk == POINTWISE:
+            across, down = loop.sizes[:2]
+            goes_down = across < SIMDGROUP_WIDTH * items and down >= items // width
+            lanes = across // width if goes_down else -(-across // items)
+            slices = -(-down * width // items) if goes_down else down
+        elif self.walk == COLUMNS:
             lanes, length = loop.sizes[0] // width, length // loop.sizes[0]
             rounds = -(-length * width // (loop.slices * items))
         elif self.walk == ROWS and lanes <= SIMDGROUP_WIDTH:
@@ -87,19 +94,20 @@ class LoopKernel(Kernel):
         elif self.walk == ROWS:
             rounds = -(-lanes // most_lanes)
             lanes = group_size = -(-lanes // (rounds * SIMDGROUP_WIDTH)) * SIMDGROUP_WIDTH
-        threads = rows * loop.slices * lanes
+        threads = rows * slices * lanes
         if threads >= INDEX_LIMIT:
             raise Unsupported(f"a loop over {loop.sizes} needs 2^31 threads or more")
         packed = parameters.pack(
             _FILE,
             "LoopParams",
             in_quads=in_quads,
+            goes_down=goes_down,
             rows=rows,
             length=length,
             rounds=rounds,
             axes=len(loop.sizes),
             lanes=parameters.divisor(lanes),
-            slices=parameters.divisor(loop.slices),
+            slices=parameters.divisor(slices),
             sizes=tuple(map(parameters.divisor, loop.sizes)),
         )
         plan.launch(
@@ -129,7 +137,7 @@ class LoopKernel(Kernel):
     def trial(self, generator: torch.Generator) -> Trial:
         """Long rows in quads, short ones out of them, and short ones in them."""
         samples = []
-        for inner, middle in (276, 5), (11, 3), (12, 2):
+        for inner, middle in (276, 9), (11, 3), (12, 2):
             sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], 5)
             if self.walk == COLUMNS:
                 sizes = (inner % 32, 37, *sizes[2:-1], 2)
@@ -140,5 +148,7 @@ class LoopKernel(Kernel):
             def launch(plan: Plan, binding: Binding, loop: Loop = loop) -> None:
                 self.launch(plan, loop, binding, most_lanes=2 * SIMDGROUP_WIDTH)
 
-            samples.append((LoopSample(self.program, generator, *loop[1:]), launch))
+            samples.append(
+                (LoopSample(self.program, generator, loop.sizes, loop.depth, loop.slices), launch)
+            )
         return joint_trial(samples)

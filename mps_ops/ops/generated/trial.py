@@ -46,13 +46,13 @@ class ProgramSample:
             if buffer in program.read_buffers
         }
         self.leaves: dict[int, Tensor] = {}
-        for index, (op, _, guards, detail) in enumerate(program.steps):
+        for index, (op, _, _, detail) in enumerate(program.steps):
             if op == "scalar":
                 self.leaves[index] = torch.tensor(self.scalars[int(detail)], dtype=torch.float64)
             elif op in ("load", "guard", "position"):
-                self.leaves[index] = self._leaf(op, int(detail), guards, shape)
+                self.leaves[index] = self._leaf(op, int(detail), shape)
 
-    def _leaf(self, op: str, access: int, guards: Sequence[int], shape: Sequence[int]) -> Tensor:
+    def _leaf(self, op: str, access: int, shape: Sequence[int]) -> Tensor:
         start, strides, _ = self.addresses[access]
         shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -62,10 +62,7 @@ class ProgramSample:
             self.addresses[access] = self.addresses[access]._replace(limit=limit)
             return offsets < limit
         buffer = self.program.accesses[access].buffer
-        values = offsets if buffer is None else self.inputs[buffer][offsets]
-        for guard in guards:
-            values = values * self.leaves[guard]
-        return values
+        return offsets if buffer is None else self.inputs[buffer][offsets]
 
     def bind(
         self, plan: Plan, specs: Sequence[Spec], counts: Sequence[int]

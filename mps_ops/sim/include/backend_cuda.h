@@ -7,8 +7,8 @@
 #define METAL_FUNC __forceinline__
 #define MSL_UNROLL _Pragma("unroll")
 #define MSL_LIBM(name) ::name##f
-#define MSL_FAST_EXP __expf
-#define MSL_FAST_DIVIDE __fdividef
+#define MSL_FAST_EXP msl::flushing_exp
+#define MSL_FAST_DIVIDE msl::flushing_divide
 #define MSL_AND_NATIVE_HALF
 #define MSL_NATIVE_CONVERSION(call)         \
   if (!__builtin_is_constant_evaluated()) { \
@@ -16,6 +16,17 @@
   }
 
 namespace msl {
+
+// Metal's fast functions flush denormals. CUDA's own spend several instructions on keeping them.
+METAL_FUNC float flushing_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+
+METAL_FUNC float flushing_divide(float x, float y) {
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(y));
+  return x * y;
+}
 
 METAL_FUNC float widen_half(unsigned short bits) {
   float value;
