@@ -26,7 +26,7 @@ _MODES: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
 _BASELINE = "F.linear on the CPU"
 
 
-def _launches_skipped() -> contextlib.AbstractContextManager[None]:
+def launches_skipped() -> contextlib.AbstractContextManager[None]:
     if sys.platform == "darwin":
         return contextlib.nullcontext()
     from mps_ops.sim import executor
@@ -46,7 +46,7 @@ def time_calls() -> None:
         call()
 
     best = {(name, mode): float("inf") for name in calls for mode in _MODES}
-    with _launches_skipped():
+    with launches_skipped():
         for _ in range(50):
             for name, mode in best:
                 with _MODES[mode]():
@@ -67,7 +67,7 @@ def measure_memory() -> None:
     shapes = [(m, k) for m in range(1, 251) for k in range(1, 401)]
     unit = 1 if sys.platform == "darwin" else 1024
     print(f"\n{'distinct shapes':>15}{'peak MB':>10}{'plans held':>12}")
-    with _launches_skipped():
+    with launches_skipped():
         for count, (m, k) in enumerate(shapes, start=1):
             mps_ops.functional.linear(x[:m, :k], x[:4, :k])
             if count % 20_000 == 0:

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import platform
 import subprocess
@@ -49,6 +50,20 @@ def test_doctor_names_a_failing_kernel(capsys, untried_kernels):
         assert "copy_half: 665 of 665 values are off" in capsys.readouterr().out
         assert main(["doctor", "--json"]) == 1
     assert not json.loads(capsys.readouterr().out)["ok"]
+
+
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet-50", marks=pytest.mark.slow)])
+def test_bench_a_model(name, capsys):
+    assert main(["bench", "--model", name, "--dtype", "float32", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [row["way"] for row in rows] == ["stock", "converted", "compiled", "both"]
+    assert all(row["rate"] > 0 and 0 < row["error"] < 1e-4 for row in rows[1:])
+
+
+def test_bench_names_a_missing_model_library(capsys, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert main(["bench", "--model", "sd15-unet"]) == 1
+    assert "pip install diffusers" in capsys.readouterr().err
 
 
 def test_an_intel_mac(capsys, monkeypatch):

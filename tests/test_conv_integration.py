@@ -212,24 +212,3 @@ def test_the_layers_keep_their_parents_names_and_pickle_by_the_public_path(name)
     ours = getattr(mps_ops.nn, name)
     assert issubclass(ours, getattr(nn, name))
     assert pickle.dumps(ours, protocol=0).startswith(f"cmps_ops.nn\n{name}\n".encode())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_resnet_50(channels_last, simulate):
-    import transformers
-
-    simulate(checked=False)
-    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
-    pixels = F.interpolate(torch.randn(1, 3, 28, 28), 224, mode="bilinear")
-    with torch.inference_mode():
-        expected = copy.deepcopy(model).double()(pixels.double()).logits
-    mps_ops.convert(model.to("mps"), channels_last=channels_last)
-    with torch.inference_mode(), mps_ops.trace() as trace:
-        actual = model(pixels.to("mps")).logits
-
-    assert not trace.fallbacks
-    products = [each for each in trace.launches if each.op == "conv2d" and each.flops]
-    assert len(products) == sum(isinstance(each, nn.Conv2d) for each in model.modules()) == 53
-    assert not channels_last or len(trace.launches) <= 53 + 2  # the classifier, which may be split
-    torch.testing.assert_close(exact(actual), expected, rtol=0, atol=1e-4)

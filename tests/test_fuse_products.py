@@ -142,6 +142,42 @@ def test_every_kind_of_convolution_takes_a_program():
         assert {each.config for each in launches} == {config}
 
 
+@pytest.mark.parametrize(("taps", "groups"), [(1, 1), (3, 1), (3, 64)])
+@pytest.mark.parametrize("order", [BHWC, pytest.param(None, marks=pytest.mark.slow)])
+def test_a_transposed_convolution_with_a_wider_result(taps, groups, order):
+    def function(x, weight, bias, shift):
+        return F.conv_transpose2d(x, weight, bias, padding=taps // 2, groups=groups).tanh() + shift
+
+    options = {"dtype": torch.half, "order": order, "margin": 0}
+    weight = fenced(
+        64, 64 // groups, taps, taps, scale=(64 // groups * taps * taps) ** -0.5, **options
+    )
+    operands = (
+        fenced(1, 64, 5, 4, **options),
+        weight,
+        fenced(64, dtype=torch.half, margin=8),
+        fenced(64, 5, 1),
+    )
+    for config in one_of_each_kind(
+        mps_ops.registry.candidates("conv_transpose2d", *operands[:3], 1, taps // 2, 0, groups)
+    ):
+        with mps_ops.registry.override(config):
+            result = mps_ops.fuse(function)(*operands)
+        assert result.dtype == torch.float32
+        assert_near(result.half(), function(*map(exact, operands)), config.error_allowance)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_weights_gradient_under_autocast(taps):
+    x, weight = fenced(2, 8, 4, 4, order=BHWC, margin=0), fenced(8, 8, taps, taps).requires_grad_()
+    with torch.autocast("mps", torch.bfloat16):
+        actual, expected = (
+            torch.autograd.grad(each(x, weight).sum(), weight)
+            for each in (mps_ops.fuse(F.conv2d), F.conv2d)
+        )
+    torch.testing.assert_close(actual, expected, rtol=2**-6, atol=2**-6)
+
+
 def test_convolutions_backward():
     def function(x, weight, bias, other):
         hidden = F.silu(F.conv2d(x, weight, bias, stride=2, padding=1))

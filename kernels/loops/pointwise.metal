@@ -6,22 +6,28 @@
 
 template <int WIDTH>
 struct Walk {
-  using Own = Share<WIDTH, ACCESSES>;
+  using Own = Share<WIDTH, ACCESSES, true>;
 
   Own share;
 
   METAL_FUNC Walk(uint lane, uint2 slice_and_row, constant Access* accesses,
                   constant LoopParams& loop) thread {
     share.enter_row(slice_and_row.y, accesses, loop);
-    const uint2 size = uint2(loop.sizes[0].value, loop.sizes[1].value);
-    const uint2 step =
-        loop.goes_down ? uint2(0, loop.slices.value) : uint2(loop.lanes.value * WIDTH, 0);
+    const uint2 first = uint2(lane * WIDTH, slice_and_row.x);
+    const uint axis = loop.goes_down;
+    const uint step = axis == 0 ? loop.lanes.value * WIDTH : loop.slices.value;
+    UNROLL
+    for (int access = 0; access < ACCESSES; ++access) {
+      constant uint* strides = accesses[access].strides;
+      share.starts[access] += first.x * strides[0] + first.y * strides[1];
+      share.steps[access] = step * strides[axis];
+    }
+    // A piece past the end lies on the first one.
+    const uint left = loop.sizes[axis].value - (axis == 0 ? first.x : first.y);
     UNROLL
     for (int piece = 0; piece < Own::PIECES; ++piece) {
-      const uint2 at = uint2(lane * WIDTH, slice_and_row.x) + uint(piece) * step;
-      share.is_there[piece] = at.x < size.x && at.y < size.y;
-      share.places[piece][0] = min(at.x, size.x - WIDTH);
-      share.places[piece][1] = min(at.y, size.y - 1);
+      share.is_there[piece] = piece == 0 || piece * step < left;
+      share.places[piece][0] = share.is_there[piece] ? piece : 0;
     }
   }
 };

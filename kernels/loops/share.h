@@ -38,13 +38,15 @@ struct Items {
 using Mask = uint;
 CONSTANT Mask EVERYWHERE = ~0u;
 
-template <int WIDTH, int COUNT>
+// If its pieces are EVENLY spaced, each offset costs one multiplication, whatever the DEPTH.
+template <int WIDTH, int COUNT, bool EVENLY = false>
 struct Share {
   CONSTANT int PIECES = WIDTH == 4 ? ITEMS / 4 : ITEMS / 2;
   CONSTANT int OWN_ITEMS = PIECES * WIDTH;
 
   constant Access* accesses;
   uint starts[COUNT];
+  uint steps[COUNT];  // from piece to piece, if EVENLY. A piece's place is then its number
   uint places[PIECES][DEPTH];
   bool is_there[PIECES];
 
@@ -152,6 +154,9 @@ struct Share {
 
   template <bool IS_DENSE>
   METAL_FUNC uint offset(int access, int piece) const thread {
+    if (EVENLY) {
+      return starts[access] + places[piece][0] * steps[access];
+    }
     uint sum = starts[access];
     UNROLL
     for (int axis = 0; axis < DEPTH; ++axis) {

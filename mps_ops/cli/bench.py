@@ -8,9 +8,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mps_ops.cli import shapes
+from mps_ops.cli import bench_models, shapes
 from mps_ops.cli.machine import CannotRun, open_device, versions
 from mps_ops.tuning.comparison import Row, compare
+from mps_ops.tuning.models import MODELS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many of the candidates to time, or 'all' (default: 3)",
     )
+    parser.add_argument(
+        "--model",
+        choices=MODELS,
+        help="time a whole model as stock, converted and compiled, in place of layers",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf too")
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.model:
+        return bench_models.run(options)
     if options.chart:
         _require_drawable(options.chart)
     device = open_device()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mps_ops.fusion.graph import autodiff, layouts, nodes, stock
 from mps_ops.fusion.graph.nodes import Input, Node, Write
-from mps_ops.fusion.scheduling.schedule import Schedule, strided_view
+from mps_ops.fusion.scheduling.schedule import Run, Schedule, strided_view
 from mps_ops.runtime.bounded import Bounded
 
 _BACKWARD_VARIANTS = 16  # by the layouts of the incoming gradients
@@ -51,11 +51,20 @@ class Compiled:
     def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             return self._with_autograd(tensors, floats)
-        return self.without_autograd(tensors, floats)
+        return self._run(tensors, floats)
 
-    def without_autograd(
-        self, tensors: Sequence[Tensor], floats: Sequence[float] = ()
-    ) -> list[Tensor]:
+    def without_autograd(self) -> Run:
+        """The quickest way to call it when no gradient is wanted."""
+        as_they_come = [
+            (slot, None) for slot in range(len(self.inputs), len(self.inputs) + len(self.results))
+        ]
+        return (
+            self.schedule.runner()
+            if self._outputs == as_they_come and not self.updated
+            else self._run
+        )
+
+    def _run(self, tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
         values = [*tensors, *self.schedule(tensors, floats)]
         if self.updated:
             _mark_changed([tensors[index] for index in self.updated])

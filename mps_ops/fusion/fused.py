@@ -1,9 +1,8 @@
 """Calls a function through its recordings. It finds the right one, or makes it."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,13 @@ from mps_ops.fusion.calls import is_ours
 from mps_ops.fusion.lowering.rules import Options
 from mps_ops.fusion.placeholders import DependsOnData, Untraceable
 from mps_ops.fusion.recording import Recording, record
-from mps_ops.fusion.region import PLAIN_TENSORS, SIGNATURES_KEPT, signature_of
+from mps_ops.fusion.region import (
+    NO_SIGNATURE,
+    PLAIN_TENSORS,
+    SIGNATURES_KEPT,
+    ambient_modes,
+    signature_of,
+)
 from mps_ops.fusion.state import Snapshot
 from mps_ops.runtime import private_torch, settings, tracing
 from mps_ops.runtime.bounded import Bounded
@@ -24,13 +29,35 @@ _SIMPLE = {*PLAIN_TENSORS, float, int, bool, str, type(None), torch.dtype, torch
 Replay = Callable[[Sequence[Any]], Any]
 
 
+class _Entry(NamedTuple):
+    replay: Replay | str  # or why the function itself must run, which is "" if that is no fallback
+    context: object = None  # the arguments' layout, and the modes
+    is_like: Callable[..., bool] | None = None  # quicker than a signature
+
+
 class _State:
     """All that is known of the function for one state of Python."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.replays: Bounded[Any, Replay | str] = Bounded(SIGNATURES_KEPT)  # or why there is none
+        self.entries: Bounded[Any, _Entry] = Bounded(SIGNATURES_KEPT)
         self.recordings: Bounded[Any, Recording | str] = Bounded(SIGNATURES_KEPT)
+        self._latest = _Entry("")
+
+    def find(self, layout: Any, values: Sequence[Any]) -> Replay | str | None:
+        replay, context, is_like = self._latest
+        if is_like and context == (layout, ambient_modes()) and is_like(*values):
+            return replay
+        try:
+            entry = self.entries.get((layout, signature_of(values)))
+        except NO_SIGNATURE:
+            return None
+        self._latest = entry or self._latest
+        return entry and entry.replay
+
+    def keep(self, replay: Replay | str, layout: Any, values: Sequence[Any]) -> None:
+        entry = _Entry(replay, (layout, ambient_modes()), private_torch.likeness_check(values))
+        self._latest = self.entries.put((layout, signature_of(values)), entry)
 
 
 class Recordings:
@@ -44,81 +71,76 @@ class Recordings:
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        """Each step up to the replay is paid for by every call."""
         if (tracer.threads and tracer.is_tracing()) or private_torch.jit_is_tracing():
             return function(*args, **kwargs)
-        leaves: Sequence[Any] = args
-        layout = None
+        leaves, layout = args, None
         if kwargs or not _SIMPLE.issuperset(map(type, args)):
-            leaves, layout = private_torch.flatten((args, kwargs))
-        replay = self._find(function, leaves, layout)
+            flat, layout = private_torch.flatten((args, kwargs))
+            leaves = tuple(flat)
+        replay: Replay | str | None = None
+        if private_torch.transform_is_active():
+            replay = "torch.func or forward-mode AD is active" * any(map(is_ours, leaves))
+        for state in self._states:
+            if replay is None and state.snapshot.holds():
+                fetchers = state.snapshot.fetchers
+                values = leaves + tuple([fetch() for fetch in fetchers]) if fetchers else leaves
+                replay = state.find(layout, values)
+        if replay is None:
+            with self._lock:
+                replay, values = self._make(function, leaves, layout)
         if not isinstance(replay, str):
-            return replay()
+            return replay(values)
         result = function(*args, **kwargs)  # first, so that bad arguments get stock's own error
         if replay and not self._options.for_models:
             tracing.report_fallback(self._label, replay)
         return result
 
-    def _find(
-        self, function: Callable[..., Any], leaves: Sequence[Any], layout: Any
-    ) -> Callable[[], Any] | str:
-        """Or why the function itself must run. That is "" if it is no fallback."""
-        if private_torch.transform_is_active():
-            return "torch.func or forward-mode AD is active" * any(map(is_ours, leaves))
-        for state in self._states:
-            if state.snapshot.holds():
-                values = [*leaves, *[fetch() for fetch in state.snapshot.fetchers]]
-                try:
-                    replay = state.replays.get((layout, signature_of(values)))
-                except (TypeError, RuntimeError):
-                    return "an argument has no strides, or no hash" * any(map(is_ours, values))
-                if replay is not None:
-                    return replay if isinstance(replay, str) else functools.partial(replay, values)
-        with self._lock:
-            return self._make(function, leaves, layout)
-
     def _make(
         self, function: Callable[..., Any], leaves: Sequence[Any], layout: Any
-    ) -> Callable[[], Any] | str:
+    ) -> tuple[Replay | str, tuple[Any, ...]]:
+        """And the values for it."""
         objects = [
             each for each in leaves if type(each) not in _SIMPLE and not isinstance(each, Tensor)
         ]
         if objects and self._options.for_models:
-            return f"it is given a {type(objects[0]).__name__}"
+            return f"it is given a {type(objects[0]).__name__}", ()
         snapshot = Snapshot([function, *objects])
         state_tensors = [fetch() for fetch in snapshot.fetchers]
-        values = [*leaves, *state_tensors]
+        values = *leaves, *state_tensors
         try:
             key = layout, signature_of(values)
             hash(key)
-        except (TypeError, RuntimeError):
-            return "an argument has no strides, or no hash" * any(map(is_ours, values))
+        except NO_SIGNATURE:
+            return "an argument has no strides, or no hash" * any(map(is_ours, values)), ()
         state = next((each for each in self._states if each.snapshot.is_like(snapshot)), None)
         if state is None:
             state = _State(snapshot)
             self._states = [state, *self._states[: _STATES_KEPT - 1]]
 
+        # A recording serves other sizes, and other floats, unless the function read them.
         outline = layout, _outline(values)
         floats = tuple(repr(each) for each in leaves if type(each) is float)
-        keys = [(outline, sizes, numbers) for numbers in (None, floats) for sizes in (None, key)]
-        recording = next(
-            (state.recordings[each] for each in keys if each in state.recordings), None
+        keys = {
+            (by_size, by_floats): (outline, key if by_size else None, floats if by_floats else None)
+            for by_size in (False, True)
+            for by_floats in (False, True)
+        }
+        found = next(
+            (state.recordings[each] for each in keys.values() if each in state.recordings), None
         )
-        if recording is None:
-            recording = self._record(function, leaves, layout, state_tensors, snapshot)
-            is_general = isinstance(recording, Recording)
-            state.recordings.put(
-                keys[
-                    2 * (is_general and recording.reads_floats)
-                    + (not is_general or recording.reads_sizes)
-                ],
-                recording,
+        if found is None:
+            found = self._record(function, leaves, layout, state_tensors, snapshot)
+            reads = (
+                (True, False) if isinstance(found, str) else (found.reads_sizes, found.reads_floats)
             )
+            state.recordings.put(keys[reads], found)
         snapshot.settle()
         state.snapshot = snapshot
-        replay = recording if isinstance(recording, str) else _replay_of(recording, values)
-        if isinstance(recording, str) or not recording.reads_floats:
-            state.replays.put(key, replay)
-        return replay if isinstance(replay, str) else functools.partial(replay, values)
+        replay = found if isinstance(found, str) else _replay_of(found, values)
+        if isinstance(found, str) or not found.reads_floats:
+            state.keep(replay, layout, values)
+        return replay, values
 
     def _record(
         self,
@@ -194,7 +216,7 @@ def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
         else signature_of([each])
         for place, each in enumerate(values)
     ]
-    return signature_of(()), *described
+    return ambient_modes(), *described
 
 
 def _replay_of(recording: Recording, values: Sequence[Any]) -> Replay:

@@ -20,15 +20,20 @@ from mps_ops.runtime.spec import Spec
 
 SIGNATURES_KEPT = 256
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+NO_SIGNATURE = (TypeError, RuntimeError)  # raised for an argument with no hash, or no strides
 
 Runner = Callable[[Sequence[Any]], Sequence[Any]]
 
 _shared: weakref.WeakValueDictionary[Any, "Region"] = weakref.WeakValueDictionary()
 
 
+def ambient_modes() -> tuple[Any, ...]:
+    return is_grad_enabled(), autocast_dtype(), torch.get_default_dtype()
+
+
 def signature_of(values: Sequence[Any]) -> tuple[Any, ...]:
     """All that a lowering depends on. Of a float, that is only that it is one."""
-    key: list[Any] = [is_grad_enabled(), autocast_dtype(), torch.get_default_dtype()]
+    key: list[Any] = [ambient_modes()]
     for each in values:
         kind = type(each)
         if kind in PLAIN_TENSORS:
@@ -74,7 +79,7 @@ class Region:
         try:
             key = signature_of(values)
             runner = self._runners.get(key)
-        except (TypeError, RuntimeError):
+        except NO_SIGNATURE:
             return lambda values: self.on_stock(values, "an argument has no strides, or no hash")
         return runner or self._runners.put(key, self._new_runner(values))
 
@@ -135,7 +140,7 @@ class Region:
         results: list[Any],
         count: int,
     ) -> Runner:
-        run = compiled if records else compiled.without_autograd
+        run = compiled if records else compiled.without_autograd()
         is_flat = all(isinstance(each, Node) for each in results)
         if is_flat and len(tensors) == count and not compiled.updated:
             return run

@@ -45,7 +45,9 @@ class Snapshot:
     def holds(self) -> bool:
         try:
             for read, expected in self._variables:
-                if not (isinstance(read(), Tensor) if expected is Tensor else read() is expected):
+                if read() is not expected and not (
+                    expected is Tensor and isinstance(read(), Tensor)
+                ):
                     return False
             return self._expected == self._containers  # one loop, in C
         except (LookupError, RuntimeError, TypeError, ValueError):  # gone, or now an array

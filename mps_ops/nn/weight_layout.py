@@ -1,11 +1,16 @@
 """What convert(channels_last=True) does to a layer."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mps_ops.ops.conv.call import is_channels_last
+
+_ever_moved = WeakIdKeyDictionary()
 
 
 class WeightLayout(torch.nn.Module):
@@ -38,11 +43,38 @@ def move(modules: Iterable[torch.nn.Module]) -> None:
         if each is not None and not is_channels_last(each)
     }
     for layer, weight in chosen.items():
-        weight.data = weight.data.to(memory_format=torch.channels_last)
+        _lay_out(weight, torch.channels_last)
         layer._weight_is_moved = True
 
 
 def move_back(layer: torch.nn.Module) -> None:
     weight = _own_weight(layer)
     if vars(layer).pop("_weight_is_moved", False) and weight is not None:
-        weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+        _lay_out(weight, torch.contiguous_format)
+
+
+def _lay_out(weight: torch.Tensor, layout: torch.memory_format) -> None:
+    with torch.inference_mode(weight.is_inference()):
+        weight.data = weight.data.clone(memory_format=layout)
+    _ever_moved[weight] = True
+    _watch_optimizers()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_match_state)
+
+
+def _match_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """A fused optimizer walks its tensors by memory, so those from before a move must follow it."""
+    fused = (
+        each for group in optimizer.param_groups if group.get("fused") for each in group["params"]
+    )
+    for weight in (each for each in fused if each in _ever_moved):
+        for tensor in weight.grad, *optimizer.state.get(weight, {}).values():
+            if (
+                isinstance(tensor, torch.Tensor)
+                and tensor.shape == weight.shape
+                and tensor.stride() != weight.stride()
+            ):
+                tensor.data = torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)

@@ -1,13 +1,13 @@
 """Every private name of torch's that the product uses, so that an upgrade breaks one file."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
@@ -110,6 +110,18 @@ def hint_of(number: torch.SymInt | torch.SymBool) -> int | None:
     """Its value in the traced call, without a guard on it. None if that depends on data."""
     hint: int | None = number.node.hint
     return hint
+
+
+def likeness_check(values: Sequence[Any]) -> Callable[..., bool] | None:
+    """Dynamo's guard, in C++: whether other tensors have these types, dtypes, devices, sizes,
+    strides and requires_grad. None unless all the values are tensors."""
+    if not all(isinstance(each, torch.Tensor) for each in values):
+        return None
+    kind: Any = guards.TensorGuards  # type: ignore[attr-defined]
+    check: Callable[..., bool] = kind(
+        *values, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
 
 
 def is_view(tensor: torch.Tensor) -> bool:

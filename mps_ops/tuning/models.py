@@ -1,12 +1,10 @@
-"""Five well-known models at their real sizes, with random weights, for the benchmarks."""
+"""Five well-known models with random weights: at their real sizes, or tiny for the simulator."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-LIBRARIES = "transformers", "diffusers"
 
 
 class Example(NamedTuple):
@@ -16,14 +14,14 @@ class Example(NamedTuple):
 
 class Model(NamedTuple):
     title: str
-    build: Callable[[], Example]  # on the default device
-    unit: str | None = None  # of what a step gets through
-    count: int = 1
+    build: Callable[[bool], Example]  # on the default device; tiny if it is given True
+    unit: str | None  # of what a step gets through
+    library: str = "transformers"
 
-    def example(self, device: str, dtype: torch.dtype) -> Example:
+    def example(self, device: str, dtype: torch.dtype, small: bool = False) -> Example:
         """In eval mode. The model gives a tuple, whose first item is its result."""
         with torch.device(device):
-            model, inputs = self.build()
+            model, inputs = self.build(small)
         _calibrate(model, inputs)
 
         def cast(value: Any) -> Any:
@@ -49,59 +47,81 @@ def error_of(result: Tensor, expected: Tensor) -> float:
     return float((result.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _gpt2() -> Example:
+def _tokens(config: Any, count: int) -> dict[str, Any]:
+    return {"input_ids": torch.randint(config.vocab_size, (1, count))}
+
+
+def _images(small: bool) -> dict[str, Any]:
+    return {"pixel_values": torch.randn((4, 3, 32, 32) if small else (32, 3, 224, 224))}
+
+
+def _gpt2(small: bool) -> Example:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    return Example(GPT2LMHeadModel(GPT2Config()), {"input_ids": torch.randint(50257, (1, 1024))})
+    tiny: Any = {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 64}
+    config = GPT2Config(**tiny, bos_token_id=0, eos_token_id=0) if small else GPT2Config()
+    return Example(GPT2LMHeadModel(config), _tokens(config, 24 if small else 1024))
 
 
-def _llama() -> Example:
+def _llama(small: bool) -> Example:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
-        vocab_size=128256,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=16,
-        num_attention_heads=32,
-        num_key_value_heads=8,
+        vocab_size=64 if small else 128256,
+        hidden_size=32 if small else 2048,
+        intermediate_size=48 if small else 8192,
+        num_hidden_layers=2 if small else 16,
+        num_attention_heads=4 if small else 32,
+        num_key_value_heads=2 if small else 8,
         tie_word_embeddings=True,
     )
-    return Example(LlamaForCausalLM(config), {"input_ids": torch.randint(128256, (1, 512))})
+    return Example(LlamaForCausalLM(config), _tokens(config, 24 if small else 512))
 
 
-def _resnet() -> Example:
+def _resnet(small: bool) -> Example:
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
-    return Example(model, {"pixel_values": torch.randn(32, 3, 224, 224)})
+    tiny: Any = {"embedding_size": 8, "hidden_sizes": [32, 32], "depths": [1, 1]} if small else {}
+    config = ResNetConfig(**tiny)
+    config.num_labels = 1000
+    return Example(ResNetForImageClassification(config), _images(small))
 
 
-def _mobilenet() -> Example:
+def _mobilenet(small: bool) -> Example:
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
     # Padded by the convolutions themselves, as torchvision's is.
-    config = MobileNetV2Config(num_labels=1000, tf_padding=False)
+    config = MobileNetV2Config(tf_padding=False, depth_multiplier=0.1 if small else 1.0)
+    config.num_labels = 1000
+    return Example(MobileNetV2ForImageClassification(config), _images(small))
+
+
+def _unet(small: bool) -> Example:
+    from diffusers import UNet2DConditionModel
+
+    tiny = {
+        "block_out_channels": (16, 16),
+        "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+        "layers_per_block": 1,
+        "norm_num_groups": 2,
+        "attention_head_dim": 2,
+    }
+    side, words, width = (4, 3, 16) if small else (64, 77, 768)
+    inputs = {
+        "sample": torch.randn(2, 4, side, side),
+        "timestep": torch.tensor([500]),
+        "encoder_hidden_states": torch.randn(2, words, width),
+    }
     return Example(
-        MobileNetV2ForImageClassification(config), {"pixel_values": torch.randn(32, 3, 224, 224)}
+        UNet2DConditionModel(cross_attention_dim=width, **(tiny if small else {})), inputs
     )
 
 
-def _unet() -> Example:
-    from diffusers import UNet2DConditionModel
-
-    inputs = {
-        "sample": torch.randn(2, 4, 64, 64),
-        "timestep": torch.tensor([500]),
-        "encoder_hidden_states": torch.randn(2, 77, 768),
-    }
-    return Example(UNet2DConditionModel(sample_size=64, cross_attention_dim=768), inputs)
-
-
 MODELS = {
-    "gpt2": Model("GPT-2 small, prefill of 1024", _gpt2, "tokens", 1024),
-    "llama-1b": Model("Llama 1B, prefill of 512", _llama, "tokens", 512),
-    "resnet-50": Model("ResNet-50, batch 32", _resnet, "images", 32),
-    "mobilenet-v2": Model("MobileNetV2, batch 32", _mobilenet, "images", 32),
-    "sd15-unet": Model("Stable Diffusion 1.5 UNet, batch 2", _unet),
+    "gpt2": Model("GPT-2 small, prefill of 1024", _gpt2, "tokens"),
+    "llama-1b": Model("Llama 1B, prefill of 512", _llama, "tokens"),
+    "resnet-50": Model("ResNet-50, batch 32", _resnet, "images"),
+    "mobilenet-v2": Model("MobileNetV2, batch 32", _mobilenet, "images"),
+    "sd15-unet": Model("Stable Diffusion 1.5 UNet, batch 2", _unet, None, "diffusers"),
 }

@@ -17,6 +17,7 @@ from mps_ops.ops.gemm.geometry import Gemm
 from mps_ops.ops.generated.binding import Address, Binding
 from mps_ops.ops.generated.epilogue import Fused
 from mps_ops.ops.generated.loops import COLUMNS, POINTWISE, ROWS, Loop, plan_loop
+from mps_ops.registry.conv_problems import Role
 from mps_ops.runtime.plan import CallFloat, Plan, Unsupported, require_small_indices
 from mps_ops.runtime.spec import Spec
 
@@ -97,6 +98,7 @@ def _plan_product(
         bias = sources[2] if len(sources) > 2 else None
         gemm = Gemm.of(sources[0], sources[1], out, bias, fused=fused)
         plan_gemm(plan, gemm, cautious=product.cautious)
+    assert not fused or plan.launches[-1].operands.packed, "a planner has dropped the epilogue"
 
 
 def group_of(made: Draft, needed: Container[Node]) -> Group:
@@ -106,6 +108,8 @@ def group_of(made: Draft, needed: Container[Node]) -> Group:
     product = leader if isinstance(leader, Product) else None
     if product and roots == [product]:
         return Group(roots, product=product)
+    if isinstance(product, nodes.Convolution) and product.settings.role is Role.WEIGHT_GRAD:
+        raise Misfit  # its kernels have no epilogue
     if product:
         own = next((each for each in roots if takes_the_place_of(each, made)), product)
         roots, result = [own, *(each for each in roots if each is not own)], made.results[own][0]

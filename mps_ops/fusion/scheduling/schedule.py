@@ -20,6 +20,7 @@ from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.spec import Spec
 
+Run = Callable[..., list[Tensor]]  # (tensors, floats=())
 RunGroup = Callable[[int, list[Tensor], Sequence[float]], list[Tensor]]
 
 # A number is never used twice, so the plan of a group that has gone just ages out of the cache.
@@ -59,7 +60,24 @@ class Schedule:
             self._calls.insert(0, _Call(number, reads, shifted, sorted(released)))
             is_live |= released
 
-    def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> list[Tensor]:
+    def runner(self) -> Run:
+        """Itself; or for a lone kernel, the same with less of Python."""
+        if len(self._calls) != 1:
+            return self
+        number, inputs, shifted, _ = self._calls[0]
+        if (
+            shifted
+            or inputs == [-1]
+            or self._outputs != sorted(self._outputs)
+            or len(self._outputs) != len(self.groups[0].results)
+        ):
+            return self
+        # The default keeps the group alive.
+        return lambda tensors, floats=(), _=self: target.run(
+            number, [tensors[i] for i in inputs], floats
+        )
+
+    def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
         values: list = [*tensors]  # type: ignore[type-arg]
         for number, inputs, shifted, released in self._calls:
             arguments = [values[slot] if slot >= 0 else tensors[0] for slot in inputs]

@@ -23,7 +23,7 @@ QUAD = 4
 _FILE = "loops/share.h"
 _THREADS = 128
 _MOST_LANES = 512  # of a row. More would leave too few registers for each
-_HELD_VALUES = 48  # of its large operands, by one thread
+_HELD_VALUES = 64  # of its large operands, by one thread
 
 
 class Loop(NamedTuple):
@@ -47,7 +47,9 @@ def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
 
 def _items_for(loop: Loop) -> int:
     """Enough loads in flight to hide the memory's latency, in few enough registers."""
-    return next((items for items in (32, 16, 8) if items * loop.streams <= _HELD_VALUES), QUAD)
+    if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1):
+        return 32  # which also halves what each element pays for the exchanges
+    return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), QUAD)
 
 
 @dataclass(frozen=True)
