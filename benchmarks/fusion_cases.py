@@ -1,4 +1,4 @@
-"""The functions that the fusion benchmarks time. Each has an operand of 128 MB or more in float16."""
+"""What the fusion benchmarks time. Each has an operand of 128 MB or more in float16."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -21,7 +21,8 @@ from mps_ops.tuning.models import MODELS, Example
 
 @torch.inference_mode()
 def _eagerly(example: Example) -> Ledger:
-    with Ledger() as ledger, retargeted("meta", ledger.run_group):
+    ledger = Ledger()
+    with ledger, retargeted("meta", ledger.run_group):
         example.model(**example.inputs)
     return ledger
 
@@ -73,8 +74,8 @@ def main() -> None:
                 moved / costs["eager"].bytes.total(),
             )
             print(
-                f"| {MODELS[name].title} | {way} | {launches} | {shares[0]:.2f} | {moved / 1e9:.2f} | "
-                f"{shares[1]:.2f} | {ledger.peak / 1e6:.0f} |",
+                f"| {MODELS[name].title} | {way} | {launches} | {shares[0]:.2f} | "
+                f"{moved / 1e9:.2f} | {shares[1]:.2f} | {ledger.peak / 1e6:.0f} |",
                 flush=True,
             )
             if options.detail:

@@ -327,7 +327,8 @@ def test_debug_says_why():
     printed = run_python(
         """
         from torch import nn
-        model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Dropout()), nn.Linear(4, 4), nn.GRU(4, 4))
+        block = nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+        model = nn.Sequential(block, nn.Linear(4, 4), nn.GRU(4, 4))
         mps_ops.convert(model.to("mps"), skip="1")[0](torch.ones(2, 4, device="mps"))
         """,
         MPS_OPS_DEBUG="1",

@@ -32,8 +32,8 @@ MATHS = """abs neg square sign floor ceil trunc round frac sqrt rsqrt exp exp2 e
     log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc sigmoid reciprocal"""
 ACTIVATIONS = """relu relu6 silu gelu mish selu elu celu hardsigmoid hardswish hardtanh leaky_relu
     logsigmoid softplus softsign tanhshrink hardshrink softshrink"""
-BINARY = """add sub mul div pow maximum minimum fmax fmin atan2 copysign hypot logaddexp fmod remainder
-    floor_divide eq ne lt le gt ge logical_and logical_or logical_xor"""
+BINARY = """add sub mul div pow maximum minimum fmax fmin atan2 copysign hypot logaddexp fmod
+    remainder floor_divide eq ne lt le gt ge logical_and logical_or logical_xor"""
 
 
 def in_batches(names, size=12):

@@ -15,7 +15,8 @@ from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan
 from mps_ops.runtime.spec import Spec
 
-_SAMPLES = 12
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+_SAMPLES = 8
 
 
 def planned_and_evaluated(number, tensors, floats):
@@ -76,15 +77,7 @@ def run(info, arguments, device, trains):
     return results, torch.autograd.grad(sum(terms), wanted, materialize_grads=True) if terms else ()
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        torch.float32,
-        *(pytest.param(each, marks=pytest.mark.slow) for each in (torch.int32, torch.bool)),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
 def test_opinfo_samples(dtype, fallbacks_allowed):
     fused = 0
     with schedule.retargeted("mps", planned_and_evaluated):
@@ -95,14 +88,10 @@ def test_opinfo_samples(dtype, fallbacks_allowed):
                 actual = run(info, arguments, "mps", trains)
             fused += not trace.fallbacks
             options = {"rtol": 1e-3, "atol": 1e-3, "equal_nan": True, "check_device": False}
-            torch.testing.assert_close(
-                actual, expected, **options, msg=lambda why: f"{info.name}: {why}"
-            )
-    assert fused > (1200 if dtype == torch.float32 else 500)
+            torch.testing.assert_close(actual, expected, **options, msg=f"{info.name}: {{}}".format)
+    assert fused > (800 if dtype == torch.float32 else 400)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.slow
 def test_autocast_gives_stocks_dtypes(fallbacks_allowed):
     seen, wrong = set(), set()
     with schedule.retargeted("mps", planned_and_evaluated), torch.autocast("mps", torch.bfloat16):

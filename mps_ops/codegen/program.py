@@ -1,4 +1,4 @@
-"""A generated program: what one kernel computes for each element. It holds no size and no scalar."""
+"""A generated program: what one kernel computes for each element. It holds no size or scalar."""
 
 import enum
 from typing import NamedTuple

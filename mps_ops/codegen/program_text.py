@@ -1,4 +1,4 @@
-"""Writes a Program as Metal. The kernels in kernels/loops/, and epilogue.h, include it as program.h.
+"""Writes a Program as Metal. kernels/loops/ and epilogue.h include it as program.h.
 
 Every name in the text is ours, and every number is a literal's repr: nothing of a user's gets in.
 """

@@ -15,6 +15,7 @@ from mps_ops.fusion.lowering.rules import Options
 Fusable = TypeVar("Fusable", bound=Callable[..., Any])
 
 ORIGINAL_CLASSES: dict[type, type[torch.nn.Module]] = {}  # by the class that stands in for it
+_classes: dict[tuple[type, bool], type[torch.nn.Module]] = {}
 
 
 def fuse(function: Fusable) -> Fusable:
@@ -40,8 +41,13 @@ def fuse(function: Fusable) -> Fusable:
     return cast(Fusable, fused)
 
 
-@functools.cache
 def fused_class(original: type[torch.nn.Module], *, for_models: bool) -> type[torch.nn.Module]:
+    if (original, for_models) not in _classes:
+        _classes[original, for_models] = _new_class(original, for_models)
+    return _classes[original, for_models]
+
+
+def _new_class(original: type[torch.nn.Module], for_models: bool) -> type[torch.nn.Module]:
     """A subclass of the same name. It keeps nothing on an instance, so copies start afresh."""
     by_module: weakref.WeakKeyDictionary[torch.nn.Module, Recordings] = weakref.WeakKeyDictionary()
 

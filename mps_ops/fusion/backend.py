@@ -153,7 +153,7 @@ def _may_use_bhwc(calls: Sequence[Call], results: Any, examples: dict[Ref, Any])
 
 def _restoring(results: Any, examples: dict[Ref, Any]) -> list[Call]:
     """The caller gets the layouts that it would without us, so that its .view() still works."""
-    calls = []
+    calls: list[Call] = []
     for ref in dict.fromkeys(leaves(Ref, results)):
         example = examples[ref]
         if (

@@ -24,7 +24,7 @@ class Compiled:
         *,
         keeps_products: bool = False,
     ) -> None:
-        """Backward recomputes all from the inputs, unless it `keeps_products` and what feeds them."""
+        """Backward recomputes all, unless it `keeps_products` and what feeds them."""
         self.inputs, self.updates, self.keeps_products = inputs, updates or {}, keeps_products
         self.results = list(dict.fromkeys(each.base for each in outputs if each.base not in inputs))
         self.updated = [inputs.index(each) for each in self.updates]
@@ -168,7 +168,7 @@ class _Training:
 
 
 def as_gradients_of(inputs: Sequence[Node], grads: Sequence[Node]) -> list[Node]:
-    """In their inputs' dtypes and layouts. No two are views of one, since autograd adds into them."""
+    """In their inputs' dtypes and layouts. None aliases another, as autograd adds into them."""
     made: dict[tuple[object, ...], Node] = {}
     results = []
     for node, grad in zip(inputs, grads, strict=True):

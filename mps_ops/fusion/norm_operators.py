@@ -176,7 +176,8 @@ def _group_norm(
 
 
 layer_norm = _register(
-    "layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05)",
+    "layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, "
+    "Tensor? bias=None, float eps=1e-05)",
     _layer_norm,
 )
 rms_norm = _register(
@@ -218,8 +219,9 @@ def _register_gradients(count: int) -> private_torch.OpOverload:
         return picked(Compiled(inputs, outputs[:count])([*norm.tensors, grad], [norm.eps or 0.0]))
 
     return Operator(
-        schema=f"_norm_grads{count}(Tensor grad, Tensor input, Tensor? weight, Tensor? bias, SymInt[] sizes, "
-        f"float? eps, str activation, str name) -> ({', '.join(['Tensor'] * count)})",
+        schema=f"_norm_grads{count}(Tensor grad, Tensor input, Tensor? weight, Tensor? bias, "
+        "SymInt[] sizes, float? eps, str activation, str name) "
+        f"-> ({', '.join(['Tensor'] * count)})",
         label="norm_grad",
         shapes=lambda *args: [each.shape for each in read(*args).tensors[:count]],
         dtypes=lambda *args: [each.dtype for each in read(*args).tensors[:count]],

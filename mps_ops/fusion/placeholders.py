@@ -58,13 +58,13 @@ class Placeholder(torch.Tensor):
 
 
 class Number:
-    """A float that may differ in the next call. If its value is read, the trace is for that value."""
+    """A float that may differ in the next call. If its value is read, the trace is tied to it."""
 
     def __init__(self, tracer: "Tracer", ref: Ref, value: float | None) -> None:
         """It has no value if it came from a tensor."""
         self.tracer, self.ref, self.value = tracer, ref, value
 
-    __class__ = property(lambda self: float)  # type: ignore[assignment]
+    __class__ = property(lambda self: float)
 
     @classmethod
     def __torch_function__(

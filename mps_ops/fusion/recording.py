@@ -37,7 +37,7 @@ def record(
     snapshot: Snapshot,
     options: Options,
 ) -> Recording:
-    """Raises Untraceable. For a model's modules, it does so at the first thing that is not fused."""
+    """Raises Untraceable. For a model's modules, it does so at anything that is not fused."""
     recorder = tracer.Tracer(
         options, [*arguments, *state_tensors], allows_stock=not options.for_models
     )

@@ -36,7 +36,7 @@ class Script:
         ]
 
     def runner_for(self, values: Sequence[Any]) -> Runner:
-        """For all arguments of the same signature. A lone region's own, which saves a second look."""
+        """For all arguments of the same signature. A lone region's own saves a second look."""
         step = self._steps[0][0] if len(self._steps) == 1 else None
         if not isinstance(step, _Fused) or step.results != list(self._outputs):
             return self
@@ -67,7 +67,7 @@ def _run(step: Call | _Fused, known: dict[int, Any]) -> None:
 
 
 def _in_runs(calls: Sequence[Call]) -> list[Call | list[Call]]:
-    """A stock call that has nothing to do with the run in hand goes before it, and so does not cut it."""
+    """A stock call that is unrelated to the run in hand goes before it, and so does not cut it."""
     steps: list[Call | list[Call]] = []
     run: dict[Ref, Call] = {}
     for call in calls:

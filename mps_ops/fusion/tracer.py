@@ -27,21 +27,15 @@ from mps_ops.fusion.trees import leaves, mapped
 from mps_ops.runtime import private_torch
 
 _VALUES = (Tensor, Number)
-_READS_SIZES = {
-    *"shape size stride numel nelement nbytes __len__ is_contiguous dim_order is_same_size".split(),
-}
-_READS_THE_REST = {
-    *"dtype device ndim dim ndimension layout requires_grad is_floating_point is_complex itemsize".split(),
-    *"element_size is_mps is_cpu is_cuda is_meta is_sparse is_nested is_quantized get_device".split(),
-    *"result_type __hash__".split(),
-}
-_READS_DATA = {
-    *"__bool__ __int__ __index__ __float__ __contains__ is_nonzero equal allclose tolist numpy __array__".split()
-}
-_CHANGES_MORE_THAN_VALUES = {
-    *"squeeze_ unsqueeze_ transpose_ swapaxes_ swapdims_ t_ resize_ resize_as_ as_strided_ set_".split(),
-    *"requires_grad_ detach_ register_hook retain_grad backward".split(),
-}
+_READS_SIZES = """shape size stride numel nelement nbytes __len__ is_contiguous dim_order
+    is_same_size""".split()
+_READS_THE_REST = """dtype device ndim dim ndimension layout requires_grad is_floating_point
+    is_complex itemsize element_size is_mps is_cpu is_cuda is_meta is_sparse is_nested is_quantized
+    get_device result_type __hash__ _set_grad_enabled""".split()
+_READS_DATA = """__bool__ __int__ __index__ __float__ __contains__ is_nonzero equal allclose tolist
+    numpy __array__""".split()
+_CHANGES_MORE_THAN_VALUES = """squeeze_ unsqueeze_ transpose_ swapaxes_ swapdims_ t_ resize_
+    resize_as_ as_strided_ set_ requires_grad_ detach_ register_hook retain_grad backward""".split()
 _GIVES_VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}
 
 threads: set[int] = set()  # those that are tracing
@@ -64,7 +58,7 @@ def modes() -> tuple[bool, torch.dtype | None]:
 
 class Tracer(TorchFunctionMode):
     def __init__(self, options: Options, known: Sequence[Any], *, allows_stock: bool) -> None:
-        """`known` are the function's inputs. Any other real tensor that it uses becomes a constant."""
+        """`known` are the function's inputs. Any other real tensor becomes a constant."""
         super().__init__()
         self.calls: list[Call] = []
         self.inputs = [Ref(slot) for slot in range(len(known))]
@@ -105,17 +99,17 @@ class Tracer(TorchFunctionMode):
         if name == "__get__":
             name = function.__self__.__name__
             function, args = getattr, (args[0], name)
-        if name in _READS_SIZES | _READS_THE_REST or name == "_set_grad_enabled":
+        if name in _READS_SIZES or name in _READS_THE_REST:
             self.reads_sizes |= name in _READS_SIZES
             return function(*args, **kwargs)
         if name in _READS_DATA:
             raise DependsOnData(f"{name.strip('_')}()")
         if name in ("__repr__", "__format__"):
             return f"traced tensor of {args[0].dtype}"
-        if name == "__set__" or (function is getattr and name not in _GIVES_VIEWS):
-            raise Untraceable(
-                f"it uses a tensor's attribute {name if function is getattr else function.__self__.__name__}"
-            )
+        if name == "__set__":
+            raise Untraceable(f"it sets a tensor's .{function.__self__.__name__}")
+        if function is getattr and name not in _GIVES_VIEWS:
+            raise Untraceable(f"it reads a tensor's .{name}")
         if self._sees_functions and not private_torch.forward_grad_is_enabled():
             raise Untraceable("it calls an autograd.Function")
         self.note_modes()
@@ -167,7 +161,8 @@ class Tracer(TorchFunctionMode):
 
     def _on_fakes(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Only stock knows what shapes it gives."""
-        name, fakes = name_of(function), {}
+        name = name_of(function)
+        fakes: dict[int, Tensor] = {}
         if name == "item":
             raise DependsOnData(".item()")
         if name in _CHANGES_MORE_THAN_VALUES:

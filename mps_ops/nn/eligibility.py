@@ -19,7 +19,8 @@ _FUSABLE_LAYERS = (
         for name in """BatchNorm1d BatchNorm2d BatchNorm3d Identity Dropout Dropout1d Dropout2d
         Dropout3d Flatten Unflatten AdaptiveAvgPool2d ConstantPad1d ConstantPad2d Softmax LogSoftmax
         ReLU Hardtanh LeakyReLU PReLU ELU CELU SELU GELU SiLU Mish Sigmoid LogSigmoid Tanh GLU
-        Hardsigmoid Hardswish Softplus Softsign Softshrink Hardshrink Tanhshrink Threshold""".split()
+        Hardsigmoid Hardswish Softplus Softsign Softshrink Hardshrink Tanhshrink
+        Threshold""".split()
     ),
 )
 

@@ -26,7 +26,8 @@ def check_groups(input: Any, groups: int, weight: Any, bias: Any, activation: st
     require_known_activation("group_norm", activation)
     if len(input.shape) < 2:
         raise RuntimeError(
-            f"group_norm: Expected at least 2 dimensions for input tensor but received {len(input.shape)}"
+            "group_norm: Expected at least 2 dimensions for input tensor but received "
+            f"{len(input.shape)}"
         )
     if groups < 1 or input.shape[1] % groups:
         raise RuntimeError(
@@ -52,7 +53,8 @@ def _check_parameters(
             )
         if tensor.dtype not in (input.dtype, torch.float32):
             raise RuntimeError(
-                f"{label}: {name} must be float32 or of the input's dtype, {input.dtype}, but it is {tensor.dtype}"
+                f"{label}: {name} must be float32 or of the input's dtype, {input.dtype}, "
+                f"but it is {tensor.dtype}"
             )
         if getattr(tensor, "device", None) != getattr(input, "device", None):
             raise RuntimeError(

@@ -46,7 +46,7 @@ class Kernel(ABC):
 
 
 class CallFloat(NamedTuple):
-    """A float argument as a planner sees it. Its value is not in the key, so one plan serves all."""
+    """A float argument as a planner sees it. It is not in the key, so one plan serves all."""
 
     position: int  # among the call's floats
 

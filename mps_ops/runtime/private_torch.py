@@ -20,7 +20,7 @@ flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
 forward_grad_is_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled  # not in a Function
 no_torch_function = torch._C._disabled_torch_function_impl
-shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of
+shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
 # And below the tracking of views: if stock returns one, autograd would forbid writing to it.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -117,7 +117,7 @@ def likeness_check(values: Sequence[Any]) -> Callable[..., bool] | None:
     strides and requires_grad. None unless all the values are tensors."""
     if not all(isinstance(each, torch.Tensor) for each in values):
         return None
-    kind: Any = guards.TensorGuards  # type: ignore[attr-defined]
+    kind: Any = guards.TensorGuards
     check: Callable[..., bool] = kind(
         *values, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Example(NamedTuple):
-    model: torch.nn.Module
+    model: Any  # a torch.nn.Module
     inputs: dict[str, Any]
 
 

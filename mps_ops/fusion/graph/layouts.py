@@ -16,7 +16,7 @@ def strides_in(order: Sequence[int], shape: Sequence[int]) -> Sizes:
 
 
 def memory_order(shape: Sizes, *operands: Sizes) -> list[int]:
-    """Innermost first, as TensorIterator has it: the first operand that tells two axes apart wins."""
+    """Innermost first, as in TensorIterator: the first operand to tell two axes apart wins."""
 
     def compare(inner: int, outer: int) -> int:
         for strides in operands:
@@ -63,7 +63,7 @@ def same_layout(shape: Sizes, strides: Sizes, others: Sizes) -> bool:
 
 
 def runs(old: Sizes, new: Sizes) -> Iterator[tuple[list[int], list[int]]]:
-    """Pairs the axes of two shapes, in runs that hold equally many elements. Skips those of size 1."""
+    """Pairs the axes of two shapes, in runs of equally many elements. Skips those of size 1."""
     left, right = ([axis for axis, size in enumerate(each) if size != 1] for each in (old, new))
     while left:
         old_run, new_run = [left.pop()], [right.pop()]

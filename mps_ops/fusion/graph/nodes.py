@@ -277,7 +277,7 @@ def stored_as(node: Node, dtype: torch.dtype | None = None, strides: Sizes | Non
 def ancestry(
     roots: Iterable[Node], stops: Callable[[Node], bool] = lambda node: False
 ) -> list[Node]:
-    """The roots and all that they need, sources first. Those of a node that `stops` are left out."""
+    """The roots and all that they need, sources first. It goes no further where it `stops`."""
     found: set[Node] = set()
     waiting = list(roots)
     while waiting:

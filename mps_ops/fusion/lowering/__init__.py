@@ -27,7 +27,7 @@ from mps_ops.runtime import private_torch
 _AUTOCAST_AS = {
     **dict.fromkeys(("__pow__", "__rpow__", "square"), "pow"),
     **dict.fromkeys(("__rtruediv__", "__rdiv__"), "reciprocal"),
-    **dict.fromkeys(("norm", "vector_norm", "normalize"), "linalg_vector_norm"),
+    "vector_norm": "linalg_vector_norm",
     "arccos": "acos",
     "arcsin": "asin",
 }

@@ -47,13 +47,10 @@ def _equal(x: Node, y: nodes.Operand) -> Node:
     return pointwise("eq", x, y)
 
 
+_AS_THEY_ARE = "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc"
 _UNARY: dict[str, Formula] = {
-    **{
-        name: _op(name)
-        for name in "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh erf erfc".split()
-    },
+    **{name: _op(name) for name in _AS_THEY_ARE.split()},
     **{f"a{name} arc{name}": _op(f"a{name}") for name in "sin cos tan sinh cosh tanh".split()},
-    "tanh": _op("tanh"),
     "sigmoid expit": _op("sigmoid"),
     "ndtr": _op("normal_cdf"),
     "reciprocal": lambda x: 1 / x,

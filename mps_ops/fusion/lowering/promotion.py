@@ -62,6 +62,7 @@ def operand(value: Any, dtype: torch.dtype = torch.float32) -> Node:
         if kind == "long" and value.kind == "long":
             raise Unfusable("it has integer arithmetic on a CPU tensor")
         value = Scalar((), torch.float32, (), (), value.value, value.position)
+    assert isinstance(value, Node)
     if value.kind == kind:
         return value
     widest = torch.float32 if kind == "float" else dtype

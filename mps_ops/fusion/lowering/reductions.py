@@ -185,8 +185,9 @@ def _vector_norm(
     return _result(length, terms.dtype, axes, keepdim)
 
 
-@lowers("torch.norm Tensor.norm")
+@lowers("torch.norm Tensor.norm", takes_context=True)
 def _norm(
+    context: Context,
     input: Node,
     p: Any = "fro",
     dim: Dims = None,
@@ -194,6 +195,8 @@ def _norm(
     out: None = None,
     dtype: Any = None,
 ) -> Node:
+    if context.autocast and p == "fro":  # as stock, which does not for p=2
+        dtype = dtype or torch.float32
     return _vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
 
 

@@ -1,4 +1,4 @@
-"""In-place updates, as new nodes. Whoever reads the tensor afterwards, or a view of it, gets those."""
+"""In-place updates, as new nodes. Later readers of the tensor, or of a view, get those."""
 
 import torch
 

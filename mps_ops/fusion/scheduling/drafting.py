@@ -57,7 +57,7 @@ def draft(roots: Sequence[Node], stored: Container[Node]) -> Draft:
     while True:
         try:
             expansion = Expansion(nest, _Others(stored, roots))
-            counted = nest.count(range(nest.extra, len(nest.sizes)))
+            counted = nest.counting(range(nest.extra, len(nest.sizes)))
             index = nest.index_from(nest.digits(counted, walked.shape, order), walked.rank)
             made = Draft(leader, expansion, index, {})
             _expand(made, roots)
@@ -106,7 +106,7 @@ def _form(node: Partial) -> tuple[object, ...]:
 
 
 def _index_of(made: Draft, root: Node) -> Index:
-    """Element for element with the leader: by their axes if they have the same, or else in memory."""
+    """Element for element with the leader: by their axes if those agree, or else in memory."""
     leader, nest, columns = made.leader, made.expansion.nest, made.expansion.columns
     leader = leader.sources[0] if isinstance(leader, Partial) else leader
     pairs = zip(root.shape, leader.shape, strict=False)
@@ -119,7 +119,7 @@ def _index_of(made: Draft, root: Node) -> Index:
             counters.pop(0)
     if math.prod(nest.sizes[each] for each in counters) != root.numel:
         raise Misfit
-    return nest.index_from(nest.digits(nest.count(counters), root.shape, root.order), root.rank)
+    return nest.index_from(nest.digits(nest.counting(counters), root.shape, root.order), root.rank)
 
 
 def _require_room(made: Draft) -> None:

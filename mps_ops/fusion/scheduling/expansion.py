@@ -149,7 +149,7 @@ class Expansion:
         terms, *centre = node.sources
         try:
             axes = [axis for axis in terms.order if axis in node.axes]
-            digits = self.nest.digits(self.nest.count(columns), terms.shape, axes)
+            digits = self.nest.digits(self.nest.counting(columns), terms.shape, axes)
         except NotLinear:
             raise MustStore(node) from None
         inner = tuple(digits.get(axis, term) for axis, term in enumerate(index))

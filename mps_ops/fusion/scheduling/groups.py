@@ -102,7 +102,7 @@ def _plan_product(
 
 
 def group_of(made: Draft, needed: Container[Node]) -> Group:
-    """It stores the roots that are needed. Raises Misfit if an epilogue cannot address an operand."""
+    """It stores the roots that are needed. Raises Misfit if they cannot be an epilogue."""
     roots = [root for root in made.results if root in needed]
     leader, reaches, result = made.leader, list(made.expansion.reaches), None
     product = leader if isinstance(leader, Product) else None

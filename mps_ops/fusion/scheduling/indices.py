@@ -53,7 +53,7 @@ class Nest(NamedTuple):
                 steps[counter] += step * weight
         return Linear(start, tuple(steps))
 
-    def count(self, counters: Iterable[int]) -> Linear:
+    def counting(self, counters: Iterable[int]) -> Linear:
         """Goes through 0, 1, 2 and so on as these counters do, the first of them fastest."""
         steps, step = [0] * len(self.sizes), 1
         for counter in counters:

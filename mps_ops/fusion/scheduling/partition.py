@@ -22,7 +22,8 @@ class _Bundle:
     after: set["_Bundle"] = field(default_factory=set)
 
     def waits_for(self, other: "_Bundle") -> bool:
-        seen, waiting = set(), [self]
+        seen: set[_Bundle] = set()
+        waiting = [self]
         while waiting:
             bundle = waiting.pop()
             waiting += bundle.after - seen

@@ -23,7 +23,7 @@ from mps_ops.registry.configs import Config
 from mps_ops.registry.conv_configs import WINOGRAD_PLANES, WINOGRAD_SCRATCH_LIMIT, WinogradConfig
 from mps_ops.registry.conv_problems import ConvProblem, ConvShape, Role, Slide
 from mps_ops.registry.problems import Epilogue, OperandLayout
-from mps_ops.runtime.plan import Plan, Trial
+from mps_ops.runtime.plan import Operands, Plan, Trial
 from mps_ops.runtime.spec import Spec
 
 _THREADS = 128
@@ -46,7 +46,7 @@ class _Transform(ConvKernel):
         return self.file, name, {"THREADS": _THREADS, self.macro: self.flag}
 
     @abstractmethod
-    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec]: ...
+    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec | Operands]: ...
 
     def launch(
         self, plan: Plan, conv: Conv, planes: Spec, first_row: int = 0, config: Config | None = None
@@ -88,7 +88,7 @@ class WeightTransform(_Transform):
     file = "winograd_weight"
     macro = "ALONG_K"
 
-    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec]:
+    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec | Operands]:
         return [conv.other, planes]
 
     def trial(self, generator: torch.Generator) -> Trial:
@@ -107,7 +107,7 @@ class SourceTransform(_Transform):
     file = "winograd_source"
     macro = "A_VECTORIZED"
 
-    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec]:
+    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec | Operands]:
         return [conv.source, planes]
 
     def trial(self, generator: torch.Generator) -> Trial:
@@ -123,7 +123,7 @@ class SumsTransform(_Transform):
     file = "winograd_sums"
     macro = "OUT_IN_QUADS"
 
-    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec]:
+    def _buffers(self, conv: Conv, planes: Spec) -> list[Spec | Operands]:
         return [planes, *conv.epilogue_buffers]
 
     def trial(self, generator: torch.Generator) -> Trial:

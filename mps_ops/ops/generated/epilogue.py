@@ -16,7 +16,7 @@ from mps_ops.runtime.spec import Spec, dense_strides
 
 
 class Fused(NamedTuple):
-    """Each access is a view with the output's shape, which planners rearrange as they do a residual."""
+    """Each access is a view with the output's shape, which planners treat as a residual."""
 
     binding: Binding
     views: tuple[Spec, ...]
