@@ -4,7 +4,7 @@ python -m benchmarks.model_costs [--chip "M4 Pro"] [--detail] [NAME ...]
 """
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -48,11 +48,16 @@ def _compiled(example: Example) -> Ledger:
     return ledger
 
 
-def costs_of(name: str) -> dict[str, Ledger]:
+def costs_of(
+    name: str, ways: Container[str] = ("compiled", "converted", "both")
+) -> dict[str, Ledger]:
     example = MODELS[name].example("meta", torch.float16)
-    found = {"eager": _eagerly(example), "compiled": _compiled(example)}
+    found = {"eager": _eagerly(example)}
+    if "compiled" in ways:
+        found["compiled"] = _compiled(example)
     mps_ops.convert(example.model, channels_last=True)
-    return found | {"converted": _eagerly(example), "both": _compiled(example)}
+    later = {"converted": _eagerly, "both": _compiled}
+    return found | {way: count(example) for way, count in later.items() if way in ways}
 
 
 def main() -> None:

@@ -5,7 +5,11 @@
 // The includer gives its struct of strides the name EpilogueStrides.
 #pragma once
 
+#include "activations.h"
+
+#if HAS_PROGRAM
 #include "functions.h"
+#endif
 
 // Where a generated program finds an operand. `start` may wrap around, as a negative one does.
 struct Access {

@@ -10,6 +10,7 @@ from model_support import compiled
 from support import exact, fenced
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import mps_ops
 from mps_ops.runtime import kernels
@@ -77,14 +78,43 @@ def test_convolutions_stay_in_bhwc_and_the_caller_never_knows():
     assert not any(each.kernel.startswith(("copy", "transpose")) for each in trace.launches)
 
 
-def test_an_update_through_a_view_of_a_convolution():
-    def function(x, weight):
-        y = F.conv2d(x, weight)
-        y.view(2, -1)[:, :5].mul_(3)
-        return y
+def updated_through_a_view(y):
+    y.view(2, -1).chunk(2, 1)[0].mul_(3)
+    return y
 
-    x, weight = fenced(2, 8, 4, 4), fenced(8, 8, 1, 1, scale=0.3)
-    assert_near(compiled(function)(x, weight), function(exact(x), exact(weight)))
+
+def returned_twice(y):
+    whole, flat = y, y.flatten(1)
+    torch._dynamo.graph_break()
+    flat.zero_()
+    return whole
+
+
+def viewed_by_stock(y):
+    return (
+        checkpoint(lambda y: y.view(-1, 4).tanh(), y, use_reentrant=False)
+        + y.view(torch.int32).sum() * 0
+    )
+
+
+@pytest.mark.parametrize("rest", [updated_through_a_view, returned_twice, viewed_by_stock])
+def test_what_could_tell_bhwc_does_not_get_it(rest):
+    def function(x, weight):
+        return rest(F.conv2d(x, weight))
+
+    x, weight = fenced(2, 8, 4, 4, margin=0), fenced(8, 8, 1, 1, scale=0.3, margin=0)
+    torch.testing.assert_close(compiled(function)(x, weight), function(x, weight))
+
+
+def test_a_checkpointed_block_is_fused_too():
+    stock, x = Block(), fenced(2, 5, 8, margin=0)
+    model = copy.deepcopy(stock).to("mps")
+    with mps_ops.trace() as trace:
+        loss = compiled(lambda x: checkpoint(model, x, use_reentrant=False))(x).sum()
+    assert sum(each.op == "linear" for each in trace.launches) == 2
+    loss.backward()
+    stock.double()(exact(x)).sum().backward()
+    assert_near(model.norm.weight.grad, stock.norm.weight.grad)
 
 
 def test_the_rest_runs_eagerly_and_in_order():

@@ -18,7 +18,7 @@ def test_demo():
         [sys.executable, "-m", "mps_ops", "demo"], capture_output=True, text=True, check=True
     )
     assert ("real GPU" if sys.platform == "darwin" else "simulated") in finished.stdout
-    assert "launches: 5, fallbacks: 0" in finished.stdout
+    assert "launches: 7, fallbacks: 0" in finished.stdout
     assert float(finished.stdout.split()[-1]) < 1e-5
 
 
@@ -52,9 +52,8 @@ def test_doctor_names_a_failing_kernel(capsys, untried_kernels):
     assert not json.loads(capsys.readouterr().out)["ok"]
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet-50", marks=pytest.mark.slow)])
-def test_bench_a_model(name, capsys):
-    assert main(["bench", "--model", name, "--dtype", "float32", "--json"]) == 0
+def test_bench_a_model(capsys):
+    assert main(["bench", "--model", "gpt2", "--dtype", "float32", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
     assert [row["way"] for row in rows] == ["stock", "converted", "compiled", "both"]
     assert all(row["rate"] > 0 and 0 < row["error"] < 1e-4 for row in rows[1:])

@@ -1,10 +1,13 @@
 """What has broken other drop-in replacements."""
 
+import collections
 import copy
+import gc
 import io
 import logging
 import pickle
 import random
+import weakref
 
 import pytest
 import safetensors.torch
@@ -211,12 +214,30 @@ class Recording(nn.Module):
         return x
 
 
+class Logging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log, self.dice = collections.deque(), random.Random(0)
+
+    def forward(self, x):
+        self.log.append(x * 2)
+        return self.log[0] * self.dice.random()
+
+
+class Tallying(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        type(self).calls += 1
+        return x * ((self.calls + 1) // 2)
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x * random.random() if x.sum() > 0 else x * random.random() * 2
 
 
-@pytest.mark.parametrize("kind", [Counting, Recording, Branching])
+@pytest.mark.parametrize("kind", [Counting, Recording, Logging, Tallying, Branching])
 def test_a_forward_with_a_life_of_its_own(kind):
     model, stock = pair(kind())
     SEEN.clear()
@@ -239,6 +260,52 @@ def test_copies_and_pickles_are_fused_and_have_their_own_weights():
     model.up.weight.data.zero_()
     assert [len(launches_of(each, stock, x)) for each in copies] == [3, 3]
     assert b"cmps_ops.nn\n_new_fused_module\n" in pickle.dumps(mps_ops.convert(Mlp()), protocol=2)
+
+
+def test_a_model_that_has_run_is_freed():
+    model, _ = pair(Mlp())
+    model.helper = model.extra_repr  # a cycle
+    model(fenced(5, 8))
+    weight = weakref.ref(model.up.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_an_in_place_residual_and_moving_statistics():
+    block = nn.Sequential(nn.ReLU(), *conv_block())
+    model, stock = pair(block)
+    x = fenced(2, 6, 4, 4)
+    for each, values in (model, x), (stock, exact(x)):
+        hidden = values.requires_grad_() * 1
+        hidden += each.eval()(hidden)
+        if each is stock:  # whose backward would read the statistics as they have become
+            hidden.mean().backward()
+        later = (each.train()(values) ** 2).mean()
+        (later if each is stock else later + hidden.mean()).backward()
+    assert_same_gradients(model, stock)
+
+
+def test_each_of_two_results_has_its_own_gradient():
+    class Pair(nn.Module):
+        def forward(self, x):
+            hidden = x * 2
+            return hidden, hidden.tanh()
+
+    hidden, out = mps_ops.convert(Pair())(fenced(5).requires_grad_())
+    assert_near(torch.autograd.grad(out.sum(), hidden)[0], 1 - exact(out) ** 2)
+
+
+def test_a_vectorized_jacobian(fallbacks_allowed):
+    model, stock = pair(Mlp())
+    x, jacobian = fenced(8), torch.autograd.functional.jacobian
+    assert_near(jacobian(model, x, vectorize=True), jacobian(stock, exact(x)))
+
+
+def test_revert_reaches_a_layer_that_was_parametrized_since():
+    model, stock = pair(Mlp())
+    nn.utils.parametrizations.weight_norm(model.up)
+    assert launches_of(mps_ops.revert(model), stock, fenced(5, 8)) == []
 
 
 def test_converted_on_meta_and_then_loaded():

@@ -260,7 +260,7 @@ def test_in_place_under_autograd():
 def test_an_update_of_overlapping_arguments_falls_back(fallbacks_allowed):
     x = torch.ones(4, device="mps")
     with mps_ops.trace() as trace:
-        result = mps_ops.fuse(lambda a, b: a.add_(1) + b)(x, x)
+        result = mps_ops.fuse(lambda a, b: a.add_(1) + b)(x, x.view(4))
     assert result.tolist() == [4] * 4
     assert "overlaps" in trace.fallbacks[0].reason
 

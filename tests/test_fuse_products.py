@@ -196,7 +196,7 @@ def test_convolutions_backward():
     "function",
     [
         lambda a, b: (a[:, :, None] * b[None]).sum(1).relu(),
-        lambda a, b: (a.unsqueeze(1) * b.t()).mean(-1),
+        lambda a, b: (a.unsqueeze(1) * b.t() * 2).mean(axis=-1),
     ],
 )
 def test_a_broadcast_product_goes_to_the_gemm(function):

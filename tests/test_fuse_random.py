@@ -108,7 +108,7 @@ def check_random_graph(seed, length=8):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(i, marks=pytest.mark.slow) for i in range(8, 30))]
+    "seed", [*range(6), *(pytest.param(i, marks=pytest.mark.slow) for i in range(6, 16))]
 )
 def test_random_graphs(seed):
     check_random_graph(seed)

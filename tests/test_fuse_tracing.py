@@ -1,11 +1,13 @@
 """What is traced once, what is never stale, and what is left to stock."""
 
 import copy
+import dataclasses
+import functools
 import math
 import pickle
 import random
 import threading
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import pytest
 import torch
@@ -213,6 +215,84 @@ def test_what_a_replay_would_get_wrong_runs_as_stock(function, reason, fallbacks
             results.append((y, *torch.autograd.grad(y.sum(), x)))
     assert all(map(torch.equal, *results))
     assert [reason in each.reason for each in trace.fallbacks] == [True, True]
+
+
+def test_tensors_that_were_one_may_part():
+    module, x = Scaled().to("mps"), fenced(6)
+    module._buffers["shift"] = module.weight
+    fused = mps_ops.fuse(module)
+    fused(x)
+    module.shift = fenced(6)
+    assert_near(fused(x), copy.deepcopy(module).cpu().double()(exact(x)))
+    same = mps_ops.fuse(lambda a, b: a + b if a is b else a - b)
+    assert_near(same(x, x) + same(x, x * 1) + same(x, x), 4 * exact(x))
+
+
+def test_a_table_is_made_once_and_may_be_cached():
+    @functools.cache
+    def table(size):
+        return torch.arange(size, device="mps").float()[None]
+
+    def function(x):
+        total = torch.zeros(x.shape, device=x.device)
+        total += x * table(x.shape[1]) * torch.tensor(2.0)
+        return total
+
+    fused = mps_ops.fuse(function)
+    for rows in 2, 2, 3:
+        x = fenced(rows, 5)
+        with mps_ops.trace() as trace:
+            assert_near(fused(x), exact(x) * torch.arange(5) * 2)
+        assert len(trace.launches) == 1
+    assert table(5).tolist() == [[0, 1, 2, 3, 4]]
+
+
+def test_classes_and_other_containers_are_never_stale():
+    @dataclasses.dataclass(slots=True)
+    class Settings:
+        gain: float = 1.0
+
+    class Layer(nn.Module):
+        gain = 1.0
+
+        def forward(self, x):
+            return self.steps(x) * (
+                self.gain + self.table["gain"] + self.settings.gain + len(self.tags)
+            )
+
+    layer, x = Layer(), fenced(5)
+    layer.steps = nn.Sequential(nn.Tanh(), nn.Softplus())
+    layer.table, layer.settings, layer.tags = OrderedDict(gain=1.0), Settings(), set()
+    fused = mps_ops.fuse(layer)
+    for change in (
+        lambda: None,
+        lambda: setattr(Layer, "gain", 2.0),
+        lambda: layer.table.update(gain=5.0),
+        lambda: setattr(layer.settings, "gain", 7.0),
+        lambda: layer.tags.add(1),
+        lambda: layer.steps._modules.update({"0": layer.steps._modules.pop("0")}),
+        lambda: setattr(layer.steps[1], "__class__", nn.Sigmoid),
+    ):
+        change()
+        assert_near(fused(x), layer(exact(x)))
+
+
+def test_the_rank_of_a_squeeze_is_never_stale():
+    fused = mps_ops.fuse(lambda x: x * x.squeeze().dim())
+    for x in fenced(4, 8), fenced(1, 8):
+        assert_near(fused(x), exact(x) * x.squeeze().dim())
+
+
+def test_a_condition_on_the_cpu():
+    check_fused(lambda x, flag: torch.where(flag, x, -x), fenced(5), torch.tensor(True))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.log2().floor().int(), lambda x: x.copysign(x.log()), lambda x: x.sqrt() ** 2 >= x],
+)
+def test_an_ill_conditioned_expression_passes_its_trial(function):
+    check_fused(function, torch.tensor([0.25, 9.0, 25.0], device="mps"))
 
 
 def test_no_grad_inside():

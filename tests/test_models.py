@@ -129,7 +129,7 @@ def test_launches_bytes_and_memory_at_real_sizes():
             ("mobilenet-v2", "compiled", 0.40, 0.45),
             ("sd15-unet", "both", 0.70, 0.82),
         ):
-            costs = costs_of(name)
+            costs = costs_of(name, [way, "converted"])
             eager = costs["eager"]
             assert costs[way].launches.total() <= launches * eager.launches.total(), name
             assert costs[way].bytes.total() <= moved * eager.bytes.total(), name

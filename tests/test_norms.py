@@ -65,7 +65,7 @@ def test_group_norm_with_its_activation(dtype, order):
         x,
         fenced(12, dtype=dtype),
         fenced(12, dtype=dtype),
-        launches=3 if order else 1,
+        launches=4 if order else 1,
     )
     assert result.stride() == x.stride()
 
@@ -87,6 +87,13 @@ def test_float32_parameters_with_a_bfloat16_input():
         bias,
         launches=1,
     )
+
+
+@pytest.mark.parametrize("length", [768, 1001, 20000])
+def test_a_constant_row_gives_zeros(length):
+    x = torch.tensor([3.3, 1000.1, -100000.1], device="mps")[:, None].repeat(1, length)
+    assert not mps_ops.functional.layer_norm(x, [length]).any()
+    assert not mps_ops.functional.group_norm(x[:, None], 1).any()
 
 
 def test_eps_is_never_stale():

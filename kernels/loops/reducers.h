@@ -60,43 +60,74 @@ struct Fold {
   }
 };
 
-// Squared deviations from the terms' own mean, merged by Chan's formula, so that nothing cancels.
-struct Deviation {
+// The terms' mean. It is found from their distances to the first, so equal terms give it exactly.
+struct Mean {
   float value = 0.0f;
-  float mean = 0.0f;
   float count = 0.0f;
 
   template <int PIECES, int WIDTH>
   METAL_FUNC void add(thread const float* terms, thread const bool* is_there) thread {
-    Fold<Sum> sum;
-    sum.add<PIECES, WIDTH>(terms, is_there);
-    float added = 0.0f;
+    merge(of<PIECES, WIDTH>(terms, is_there));
+  }
+
+  template <int PIECES, int WIDTH>
+  static METAL_FUNC Mean of(thread const float* terms, thread const bool* is_there) {
+    Mean own;
+    float distances[PIECES * WIDTH];
+    UNROLL
+    for (int i = 0; i < PIECES * WIDTH; ++i) {
+      distances[i] = terms[i] - terms[0];
+    }
     UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {
-      added += is_there[piece] ? float(WIDTH) : 0.0f;
+      own.count += is_there[piece] ? float(WIDTH) : 0.0f;
     }
-    const float own_mean = fast::divide(sum.value, max(added, 1.0f));
+    Fold<Sum> sum;
+    sum.add<PIECES, WIDTH>(distances, is_there);
+    own.value = terms[0] + fast::divide(sum.value, max(own.count, 1.0f));
+    return own;
+  }
+
+  // Returns what the gap between the two adds to their squared deviations.
+  METAL_FUNC float merge(Mean other) thread {
+    const float gap = other.value - value;
+    const float step = gap * fast::divide(other.count, max(count + other.count, 1.0f));
+    const float squares = count * step * gap;
+    value = count == 0.0f ? other.value : value + step;
+    count += other.count;
+    return squares;
+  }
+
+  // The sum of the terms' distances from a centre.
+  METAL_FUNC float about(float centre) const thread {
+    return count * (value - centre);
+  }
+};
+
+// Squared deviations from the terms' own mean, merged by Chan's formula, so that nothing cancels.
+struct Deviation {
+  float value = 0.0f;
+  Mean mean;
+
+  template <int PIECES, int WIDTH>
+  METAL_FUNC void add(thread const float* terms, thread const bool* is_there) thread {
+    const Mean own = Mean::of<PIECES, WIDTH>(terms, is_there);
     float squares = 0.0f;
     UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {
       float more = squares;
       UNROLL
       for (int i = 0; i < WIDTH; ++i) {
-        const float deviation = terms[piece * WIDTH + i] - own_mean;
+        const float deviation = terms[piece * WIDTH + i] - own.value;
         more = fma(deviation, deviation, more);
       }
       squares = is_there[piece] ? more : squares;
     }
-    const float gap = own_mean - mean;
-    const float step = gap * fast::divide(added, max(count + added, 1.0f));
-    value += squares + count * step * gap;
-    mean = count == 0.0f ? own_mean : mean + step;
-    count += added;
+    value += squares + mean.merge(own);
   }
 
   // The same terms' squared deviations from another centre.
   METAL_FUNC float about(float centre) const thread {
-    const float gap = mean - centre;
-    return value + count * gap * gap;
+    return value + mean.about(centre) * (mean.value - centre);
   }
 };

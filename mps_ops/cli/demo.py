@@ -22,11 +22,8 @@ class _Block(torch.nn.Module):
         self.down = torch.nn.Linear(4 * width, width)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not x.is_mps:
-            return x + F.linear(F.gelu(self.up(self.norm(x))), self.down.weight, self.down.bias)
-        linear = mps_ops.functional.linear
-        hidden = linear(self.norm(x), self.up.weight, self.up.bias, activation="gelu")
-        return linear(hidden, self.down.weight, self.down.bias, residual=x)
+        branch: torch.Tensor = self.down(F.gelu(self.up(self.norm(x))))
+        return x + branch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -111,21 +111,26 @@ OPERATIONS = {
 
 
 class Reduction(NamedTuple):
-    combine: str  # a struct in kernels/loops/reducers.h
+    reducer: str  # of one thread's terms, in kernels/loops/reducers.h
+    combine: str  # of the threads' results
     reference: Callable[..., Tensor]  # (terms, axes, keepdim)
 
 
-# "deviation" sums the squared deviations from a second argument, or else from the terms' own mean.
+# The last two sum the terms' distances from a second argument: as they are, and squared. With no
+# second argument they give the terms' mean, and the squared distances from that.
 REDUCTIONS = {
-    "sum": Reduction("Sum", torch.sum),
-    "max": Reduction("Max", torch.amax),
-    "min": Reduction("Min", torch.amin),
-    "peak": Reduction("Peak", torch.amax),
-    "deviation": Reduction("Sum", torch.sum),
+    "sum": Reduction("Fold<Sum>", "Sum", torch.sum),
+    "max": Reduction("Fold<Max>", "Max", torch.amax),
+    "min": Reduction("Fold<Min>", "Min", torch.amin),
+    "peak": Reduction("Fold<Peak>", "Peak", torch.amax),
+    "offset": Reduction("Mean", "Sum", torch.sum),
+    "deviation": Reduction("Deviation", "Sum", torch.sum),
 }
 
 
 def reduce_in_torch(op: str, axes: tuple[int, ...], terms: Tensor, *centre: Tensor) -> Tensor:
-    if op == "deviation":
-        terms = (terms - (centre[0] if centre else terms.mean(axes, keepdim=True))).square()
-    return REDUCTIONS[op].reference(terms, axes, True)
+    if op == "offset" and not centre:
+        return terms.mean(axes, keepdim=True)
+    if op in ("offset", "deviation"):
+        terms = terms - (centre[0] if centre else terms.mean(axes, keepdim=True))
+    return REDUCTIONS[op].reference(terms.square() if op == "deviation" else terms, axes, True)

@@ -175,7 +175,7 @@ class _LoopBody:
         elif self._walk == "columns":
             return
         else:
-            own = f"about(v{step.arguments[1]})" if step.op == "deviation" else "value"
+            own = f"about(v{step.arguments[1]})" if step.arguments[1:] else "value"
             combine, number = REDUCTIONS[step.op].combine, self._program.reductions.index(index)
             value = f"walk.template across_row<{combine}>(r{index}.{own}, {number})"
         yield f"const {step.kind} v{index} = {value};"
@@ -190,8 +190,7 @@ class _LoopBody:
         for index in fresh:
             yield f"Items<{self._steps[index].kind}> v{index};"
         for index in reductions:
-            op = self._steps[index].op
-            reducer = "Deviation" if op == "deviation" else f"Fold<{REDUCTIONS[op].combine}>"
+            reducer = REDUCTIONS[self._steps[index].op].reducer
             yield f"{reducer} r{index}{'[Where::COLUMNS]' * (self._walk == 'columns')};"
 
         guards = [each for each in needed if self._steps[each].op == "guard"]

@@ -1,9 +1,7 @@
 """mps_ops.fuse, and the classes that make a module's own forward run fused."""
 
 import functools
-import inspect
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,6 +9,7 @@ import torch
 
 from mps_ops.fusion.fused import Recordings
 from mps_ops.fusion.lowering.rules import Options
+from mps_ops.fusion.placeholders import is_tracing
 
 Fusable = TypeVar("Fusable", bound=Callable[..., Any])
 
@@ -41,6 +40,10 @@ def fuse(function: Fusable) -> Fusable:
     return cast(Fusable, fused)
 
 
+def recordings_attribute(for_models: bool) -> str:
+    return "_mps_ops_converted" if for_models else "_mps_ops_fused"
+
+
 def fused_class(original: type[torch.nn.Module], *, for_models: bool) -> type[torch.nn.Module]:
     if (original, for_models) not in _classes:
         _classes[original, for_models] = _new_class(original, for_models)
@@ -48,20 +51,27 @@ def fused_class(original: type[torch.nn.Module], *, for_models: bool) -> type[to
 
 
 def _new_class(original: type[torch.nn.Module], for_models: bool) -> type[torch.nn.Module]:
-    """A subclass of the same name. It keeps nothing on an instance, so copies start afresh."""
-    by_module: weakref.WeakKeyDictionary[torch.nn.Module, Recordings] = weakref.WeakKeyDictionary()
+    """A subclass of the same name."""
+    attribute = recordings_attribute(for_models)
 
     def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_tracing():
             return original.forward(self, *args, **kwargs)
-        if (recordings := by_module.get(self)) is None:
-            recordings = by_module[self] = Recordings(original.__name__, Options(for_models))
+        state = vars(self)
+        recordings = state.get(attribute)
+        if recordings is None or recordings.owner != id(state):  # a shallow copy needs its own
+            recordings = state[attribute] = Recordings(
+                original.__name__, Options(for_models), id(state)
+            )
         return recordings.call(types.MethodType(original.forward, self), args, kwargs)
+
+    # Dynamo keeps its graphs, and its limit on them, for each code object.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, original.forward, updated=())
 
     def reduce(self: torch.nn.Module, protocol: int) -> Any:
         return new_fused_module, (original, for_models), self.__getstate__()
 
-    forward.__signature__ = inspect.signature(original.forward)  # type: ignore[attr-defined]
     names = {
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,

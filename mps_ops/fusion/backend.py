@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
 
-from mps_ops.fusion.calls import Call, Ref, Role, float_node, is_ours, node_for
-from mps_ops.fusion.graph import layouts
+from mps_ops.fusion import bhwc
+from mps_ops.fusion.calls import Call, Ref, Role, float_node, is_ours, node_for, traced_sizes
 from mps_ops.fusion.graph.nodes import Unfusable
 from mps_ops.fusion.lowering import Lowering, is_on_python_values
 from mps_ops.fusion.lowering.conversions import restride
@@ -22,8 +23,6 @@ from mps_ops.fusion.trees import leaves, mapped
 from mps_ops.runtime import private_torch, settings
 
 _PURE_MODULES = ("_operator", "operator", "math", "builtins")
-_READS_A_LAYOUT = ("as_strided", "stride", "is_contiguous", "view_as_complex", "unfold", "set_")
-_MAY_COPY_OR_NOT = ("view", "view_as", "reshape", "reshape_as", "flatten", "contiguous")
 
 
 def compile_graph(
@@ -40,9 +39,11 @@ def compile_graph(
         if node.op not in ("placeholder", "output")
     ]
     results = mapped(fx.Node, refs.__getitem__, graph[-1].args[0])
-    options = Options(for_models=True, channels_last=_may_use_bhwc(calls, results, examples))
+    options = Options(
+        for_models=True, channels_last=bhwc.is_safe(calls, leaves(Ref, results), examples)
+    )
     if options.channels_last:
-        calls += _restoring(results, examples)
+        calls += bhwc.restoring(leaves(Ref, results), examples)
         restored = {each.args[0]: each.result for each in calls if each.function is restride}
         results = mapped(Ref, lambda ref: restored.get(ref, ref), results)
 
@@ -69,6 +70,13 @@ def _call_of(
     function: Any = node.target
     if node.op == "get_attr":
         return Call(operator.attrgetter(function), (module,), {}, refs[node], Role.PYTHON)
+    if subgraph := private_torch.checkpointed_graph(module, node):
+        run = compile_graph(subgraph, ())
+
+        def _checkpointed(*values: Any) -> Any:
+            return checkpoint(run, *values, use_reentrant=False)
+
+        return Call(_checkpointed, args[1:], {}, refs[node])
     if node.op == "call_module":
         function = module.get_submodule(function)
     elif node.op == "call_method":
@@ -110,61 +118,5 @@ def _role_of(call: Call, examples: dict[Ref, Any]) -> Role:
 
 def _stand_in(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return node_for(value, 0, _sizes(value.shape), _sizes(value.stride()))
-    return float_node() if isinstance(value, torch.SymFloat) else _sizes([value])[0]
-
-
-def _sizes(numbers: Sequence[Any]) -> tuple[int, ...]:
-    hints = [each if isinstance(each, int) else private_torch.hint_of(each) for each in numbers]
-    if None in hints:
-        raise Unfusable("a size depends on data")
-    return tuple(each or 0 for each in hints)
-
-
-def _may_use_bhwc(calls: Sequence[Call], results: Any, examples: dict[Ref, Any]) -> bool:
-    """If there is a convolution, and nothing could tell that its result has another layout."""
-    if not any("conv" in call.name and call.role is Role.FUSABLE for call in calls):
-        return False
-    last_read = {ref: place for place, call in enumerate(calls) for ref in call.reads}
-    last_read |= dict.fromkeys(leaves(Ref, results), len(calls))
-    # A view may become a copy, and an update of either would then miss the other.
-    twins: dict[Ref, set[Ref]] = {}
-    for place, call in enumerate(calls):
-        is_custom = isinstance(
-            call.function, private_torch.OpOverload | private_torch.OpOverloadPacket
-        )
-        if call.name in _READS_A_LAYOUT or (call.role is Role.STOCK and is_custom):
-            return False
-        first, example = next(iter(call.reads), call.result), examples[call.result]
-        changes = call.may_change_tensors and "batch_norm" not in call.name
-        if changes and any(
-            last_read.get(each, 0) > place for each in twins.get(first, {first}) - {first}
-        ):
-            return False
-        if (
-            changes
-            or call.name in _MAY_COPY_OR_NOT
-            or (isinstance(example, Tensor) and private_torch.is_view(example))
-        ):
-            twins[call.result] = twins.setdefault(first, {first})
-            twins[first].add(call.result)
-    return True
-
-
-def _restoring(results: Any, examples: dict[Ref, Any]) -> list[Call]:
-    """The caller gets the layouts that it would without us, so that its .view() still works."""
-    calls: list[Call] = []
-    for ref in dict.fromkeys(leaves(Ref, results)):
-        example = examples[ref]
-        if (
-            is_ours(example)
-            and example.dim() > 1
-            and all(
-                isinstance(n, int) or private_torch.hint_of(n) is not None for n in example.shape
-            )
-        ):
-            order = layouts.memory_order(_sizes(example.shape), _sizes(example.stride()))
-            calls.append(
-                Call(restride, (ref, order), {}, Ref(len(examples) + len(calls)), Role.FUSABLE)
-            )
-    return calls
+        return node_for(value, 0, traced_sizes(value.shape), traced_sizes(value.stride()))
+    return float_node() if isinstance(value, torch.SymFloat) else traced_sizes([value])[0]

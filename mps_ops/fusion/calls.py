@@ -14,12 +14,19 @@ from mps_ops.fusion.lowering.promotion import require_dtype
 from mps_ops.fusion.lowering.rules import RULES
 from mps_ops.fusion.scheduling.schedule import target
 from mps_ops.fusion.trees import leaves, mapped
+from mps_ops.runtime import private_torch
 
 _CHANGING_OPERATORS = {
     getattr(operator, f"i{name}")
     for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()
 }
-_CHANGE_SILENTLY = ("setitem", "batch_norm", "instance_norm", "embedding", "backward")
+_CHANGE_SILENTLY = ("setitem", "batch_norm", "instance_norm", "embedding_bag", "backward")
+_PUBLIC_MODULES = (
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    private_torch.nn_functions.__name__,
+)
 
 
 @dataclass(frozen=True)
@@ -53,24 +60,27 @@ class Call(NamedTuple):
 
     @property
     def may_change_tensors(self) -> bool:
-        name, named = self.name, self.kwargs
-        rule = RULES.get(self.function)
+        name, rule = self.name, RULES.get(self.function)
+        if rule and (
+            rule.in_place
+            or ("inplace" in rule.lower.__code__.co_varnames and True in self.args[1:])
+        ):
+            return True
+        if name == "embedding":  # it renormalises its weight if it has a max_norm
+            return bool(self.kwargs.get("max_norm") or any(self.args[3:4]))
         is_spelt_so = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
-        has_flag = (
-            named.get("inplace")
-            or named.get("out") is not None
-            or (rule and "inplace" in rule.lower.__code__.co_varnames and True in self.args[1:])
-        )
+        has_flag = self.kwargs.get("inplace") or self.kwargs.get("out") is not None
         is_known_to = self.function in _CHANGING_OPERATORS or any(
             each in name for each in _CHANGE_SILENTLY
         )
-        return bool(
-            is_spelt_so
-            or has_flag
-            or is_known_to
-            or (rule and rule.in_place)
-            or name.startswith("__i")
-        )
+        return bool(is_spelt_so or has_flag or is_known_to or name.startswith("__i"))
+
+    @property
+    def only_computes(self) -> bool:
+        """torch's public functions do, but for those that say that they work in place."""
+        module = getattr(self.function, "__module__", None) or "torch"
+        is_public = module in _PUBLIC_MODULES and not self.name.startswith("_")
+        return is_public and not self.may_change_tensors
 
     def arguments(self, values: Mapping[int, Any] | Sequence[Any]) -> tuple[Any, Any]:
         args, kwargs = mapped(Ref, lambda ref: values[ref.slot], (self.args, self.kwargs))
@@ -105,3 +115,11 @@ def float_node(position: int = 0) -> Scalar:
 
 def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("mps") if torch.is_autocast_enabled("mps") else None
+
+
+def traced_sizes(numbers: Sequence[Any]) -> tuple[int, ...]:
+    """As they were in the call that Dynamo traced."""
+    hints = [each if isinstance(each, int) else private_torch.hint_of(each) for each in numbers]
+    if None in hints:
+        raise Unfusable("a size depends on data")
+    return tuple(each or 0 for each in hints)

@@ -10,6 +10,7 @@ from torch import Tensor
 from mps_ops.fusion.graph import autodiff, layouts, nodes, stock
 from mps_ops.fusion.graph.nodes import Input, Node, Write
 from mps_ops.fusion.scheduling.schedule import Run, Schedule, strided_view
+from mps_ops.runtime import private_torch, tracing
 from mps_ops.runtime.bounded import Bounded
 
 _BACKWARD_VARIANTS = 16  # by the layouts of the incoming gradients
@@ -32,6 +33,7 @@ class Compiled:
         self._outputs = [
             (slots[each.base], None if each is each.base else each) for each in outputs
         ]
+        self._nodes = outputs
         self._trainings: dict[tuple[bool, ...], _Training] = {}
 
     @functools.cached_property
@@ -52,6 +54,11 @@ class Compiled:
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             return self._with_autograd(tensors, floats)
         return self._run(tensors, floats)
+
+    def on_stock(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> list[Tensor]:
+        tracing.report_fallback("fuse", "its backward is under vmap")
+        known: dict[Node, Tensor] = dict(zip(self.inputs, tensors, strict=True))
+        return stock.values_of(self._nodes, known, floats, tensors[0].device)
 
     def without_autograd(self) -> Run:
         """The quickest way to call it when no gradient is wanted."""
@@ -98,12 +105,15 @@ class _Training:
         self.wanted = [each for each, is_wanted in zip(inputs, needs, strict=True) if is_wanted]
         roots = list(dict.fromkeys([*compiled.results, *updates.values()]))
         self.live = autodiff.dependents(self.wanted, roots)
-        available = {*inputs, *self._worth_keeping(roots)}
+        kept_by_value = _by_value(self._worth_keeping(roots))
+        available = {*inputs, *kept_by_value}
         seeds: dict[Node, Node] = {each: Input.like(each) for each in roots if each in self.live}
         grads = [each for each in autodiff.gradients(seeds, self.wanted) if each is not None]
-        self.saved = [
+        needed = [
             each for each in nodes.ancestry(grads, available.__contains__) if each in available
         ]
+        self._stand_ins = {each: kept_by_value.get(each, each) for each in needed}
+        self.saved = list(dict.fromkeys(self._stand_ins.values()))
 
         # Autograd must see an update that it has a part in. The kernel can make any other.
         self._copied = {
@@ -140,7 +150,19 @@ class _Training:
         return values[len(tensors) :]
 
     def to_save(self, values: Sequence[Tensor]) -> list[Tensor]:
-        return [values[self._slots[each]] for each in self.saved]
+        """A model's small buffers are copied: running statistics may move on before backward."""
+
+        def is_buffer(node: Node, tensor: Tensor) -> bool:
+            is_fixed = isinstance(node, Input) and node not in self.live
+            return (
+                is_fixed
+                and node.rank <= 1
+                and type(tensor) is Tensor
+                and self._compiled.keeps_products
+            )
+
+        pairs = ((each, values[self._slots[each]]) for each in self.saved)
+        return [tensor.clone() if is_buffer(node, tensor) else tensor for node, tensor in pairs]
 
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None], floats: Sequence[float]
@@ -151,7 +173,11 @@ class _Training:
         compiled, slots = entry
         # A hook may hand a saved tensor back in another layout.
         tensors = [_laid_out(each, node) for each, node in zip(saved, self.saved, strict=True)]
-        found = compiled([*tensors, *(each for each in grads if each is not None)], floats)
+        present = [each for each in grads if each is not None]
+        is_mapped = private_torch.transform_is_active() or any(
+            map(private_torch.is_batched, present)
+        )
+        found = (compiled.on_stock if is_mapped else compiled)([*tensors, *present], floats)
         by_slot = dict(zip(slots, found, strict=True))
         return [by_slot.get(slot) for slot in range(len(self._compiled.inputs))]
 
@@ -162,9 +188,23 @@ class _Training:
         present = {node: grad for node, grad in found if grad is not None}
         saved = {each: Input.like(each) for each in self.saved}
         outputs = as_gradients_of(list(present), list(present.values()))
-        copies = nodes.rebuilt(outputs, dict(saved))
+        copies = nodes.rebuilt(
+            outputs, {node: saved[kept] for node, kept in self._stand_ins.items()}
+        )
         compiled = Compiled([*saved.values(), *seeds.values()], [copies[each] for each in outputs])
         return compiled, [self._slots[each] for each in present]
+
+
+def _by_value(kept: Sequence[Node]) -> dict[Node, Node]:
+    """A kept copy of a ReLU serves for the ReLU too, whose input then need not be kept."""
+    found = {each: each for each in kept}
+    for each in kept:
+        node = each
+        while isinstance(node, nodes.Pointwise) and node.op == "copy":
+            node = node.sources[0]
+        if isinstance(node, nodes.Pointwise) and node.op == "relu" and node.strides == each.strides:
+            found.setdefault(node, each)
+    return found
 
 
 def as_gradients_of(inputs: Sequence[Node], grads: Sequence[Node]) -> list[Node]:

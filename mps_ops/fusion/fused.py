@@ -10,7 +10,7 @@ from torch import Tensor
 from mps_ops.fusion import tracer
 from mps_ops.fusion.calls import is_ours
 from mps_ops.fusion.lowering.rules import Options
-from mps_ops.fusion.placeholders import DependsOnData, Untraceable
+from mps_ops.fusion.placeholders import DependsOnData, Untraceable, is_tracing
 from mps_ops.fusion.recording import Recording, record
 from mps_ops.fusion.region import (
     NO_SIGNATURE,
@@ -24,6 +24,7 @@ from mps_ops.runtime import private_torch, settings, tracing
 from mps_ops.runtime.bounded import Bounded
 
 _STATES_KEPT = 4  # training and eval, say
+_CONSTANT_BYTES_KEPT = 2**26
 _SIMPLE = {*PLAIN_TENSORS, float, int, bool, str, type(None), torch.dtype, torch.device}
 
 Replay = Callable[[Sequence[Any]], Any]
@@ -49,30 +50,45 @@ class _State:
         if is_like and context == (layout, ambient_modes()) and is_like(*values):
             return replay
         try:
-            entry = self.entries.get((layout, signature_of(values)))
+            entry = self.entries.get(_key_of(layout, values))
         except NO_SIGNATURE:
             return None
         self._latest = entry or self._latest
         return entry and entry.replay
 
+    def make_room_for(self, recording: Recording | str) -> None:
+        """A function that builds a mask has a new one for each size."""
+        kept = [
+            each for each in (*self.recordings.values(), recording) if not isinstance(each, str)
+        ]
+        constants = {id(tensor): tensor.nbytes for each in kept for tensor in each.constants}
+        if sum(constants.values()) > _CONSTANT_BYTES_KEPT:
+            self.recordings.clear()
+            self.entries.clear()
+
     def keep(self, replay: Replay | str, layout: Any, values: Sequence[Any]) -> None:
-        entry = _Entry(replay, (layout, ambient_modes()), private_torch.likeness_check(values))
-        self._latest = self.entries.put((layout, signature_of(values)), entry)
+        is_like = None if _ties(values) else private_torch.likeness_check(values)
+        entry = _Entry(replay, (layout, ambient_modes()), is_like)
+        self._latest = self.entries.put(_key_of(layout, values), entry)
 
 
 class Recordings:
-    """Of one function, or of one module's forward. It holds neither, so that they can be freed."""
+    """Of one function, or of one module's forward. A copy, or a pickle, of this is None."""
 
-    def __init__(self, label: str, options: Options) -> None:
+    def __init__(self, label: str, options: Options, owner: int = 0) -> None:
+        self.owner = owner
         self._label, self._options = label, options
         self._states: list[_State] = []
         self._lock = threading.RLock()
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
 
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Each step up to the replay is paid for by every call."""
-        if (tracer.threads and tracer.is_tracing()) or private_torch.jit_is_tracing():
+        if is_tracing() or private_torch.jit_is_tracing():
             return function(*args, **kwargs)
         leaves, layout = args, None
         if kwargs or not _SIMPLE.issuperset(map(type, args)):
@@ -109,7 +125,7 @@ class Recordings:
         state_tensors = [fetch() for fetch in snapshot.fetchers]
         values = *leaves, *state_tensors
         try:
-            key = layout, signature_of(values)
+            key = _key_of(layout, values)
             hash(key)
         except NO_SIGNATURE:
             return "an argument has no strides, or no hash" * any(map(is_ours, values)), ()
@@ -134,6 +150,7 @@ class Recordings:
             reads = (
                 (True, False) if isinstance(found, str) else (found.reads_sizes, found.reads_floats)
             )
+            state.make_room_for(found)
             state.recordings.put(keys[reads], found)
         snapshot.settle()
         state.snapshot = snapshot
@@ -192,6 +209,8 @@ def _require_plain(
     for tensor in tensors:
         if type(tensor) not in PLAIN_TENSORS:
             raise Untraceable(f"a tensor is a {type(tensor).__name__}")
+    for kind in snapshot.unwatchable:
+        raise Untraceable(f"it may read a {kind.__name__}, whose changes we cannot see")
     root = getattr(function, "__self__", None)
     for module in (each for each in snapshot.modules if each is not root):
         if any(private_torch.hook_tables(module)) or any(private_torch.global_hook_tables()):
@@ -200,23 +219,30 @@ def _require_plain(
             raise Untraceable(f"the forward of its {type(module).__name__} has been replaced")
 
 
-def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
-    """The signature less the sizes; and which of the tensors are one and the same."""
+def _key_of(layout: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+    return layout, signature_of(values), _ties(values)
+
+
+def _ties(values: Sequence[Any]) -> tuple[tuple[int, int], ...]:
+    """Which of the tensors are one and the same. A trace cannot tell those apart."""
     firsts: dict[int, int] = {}
+    pairs = (
+        (firsts.setdefault(id(each), i), i)
+        for i, each in enumerate(values)
+        if isinstance(each, Tensor)
+    )
+    return tuple(pair for pair in pairs if pair[0] != pair[1])
+
+
+def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
+    """The signature less the sizes."""
     described = [
-        (
-            type(each),
-            each.dim(),
-            each.dtype,
-            each.device,
-            each.requires_grad,
-            firsts.setdefault(id(each), place),
-        )
+        (type(each), each.dim(), each.dtype, each.device, each.requires_grad)
         if isinstance(each, Tensor)
         else signature_of([each])
-        for place, each in enumerate(values)
+        for each in values
     ]
-    return ambient_modes(), *described
+    return ambient_modes(), _ties(values), *described
 
 
 def _replay_of(recording: Recording, values: Sequence[Any]) -> Replay:

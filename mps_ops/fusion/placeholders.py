@@ -1,6 +1,7 @@
 """What a function is given while it is traced, in place of its tensors and floats."""
 
 import operator
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,6 +12,17 @@ from mps_ops.runtime import private_torch
 
 if TYPE_CHECKING:
     from mps_ops.fusion.tracer import Tracer
+
+KEPT_FROM_A_TRACE = (
+    "fuse: a function has stored something that it computed while it was traced, and that has no "
+    "values. Return it instead, or store it outside the fused function."
+)
+
+tracing_threads: set[int] = set()
+
+
+def is_tracing() -> bool:
+    return bool(tracing_threads) and threading.get_ident() in tracing_threads
 
 
 class Untraceable(BaseException):
@@ -28,11 +40,14 @@ class DependsOnData(RuntimeError):
 class Placeholder(torch.Tensor):
     """It has a shape, strides, a dtype and a device, but no values."""
 
+    tracer: "Tracer"
     ref: Ref
     __torch_function__ = private_torch.no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def like(cls, model: Any, ref: Ref, device: torch.device, requires_grad: bool) -> "Placeholder":
+    def like(
+        cls, model: Any, tracer: "Tracer", ref: Ref, device: torch.device, requires_grad: bool
+    ) -> "Placeholder":
         strides = model.stride() if isinstance(model, torch.Tensor) else model.strides
         made: Placeholder = private_torch.tensor_without_data(
             cls,
@@ -43,18 +58,14 @@ class Placeholder(torch.Tensor):
             requires_grad=requires_grad
             and (model.dtype.is_floating_point or model.dtype.is_complex),
         )
-        made.ref = ref
+        made.tracer, made.ref = tracer, ref
         return made
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
-        from mps_ops.fusion.tracer import is_tracing
-
         if is_tracing():
             raise Untraceable(f"it reaches {function} in a way that cannot be recorded")
-        raise RuntimeError(
-            "fuse: this tensor was kept from the tracing of a function, and has no values"
-        )
+        raise RuntimeError(KEPT_FROM_A_TRACE)
 
 
 class Number:
@@ -71,7 +82,7 @@ class Number:
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """It lets torch's argument parsers take one. The tracer, which is a mode, comes first."""
-        raise RuntimeError("fuse: this float was kept from the tracing of a function")
+        raise RuntimeError(KEPT_FROM_A_TRACE)
 
     def __float__(self) -> float:
         if self.value is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mps_ops.fusion import tracer
 from mps_ops.fusion.lowering.rules import Options
-from mps_ops.fusion.placeholders import Placeholder, Untraceable, is_number
+from mps_ops.fusion.placeholders import Number, Placeholder, Untraceable, is_number, tracing_threads
 from mps_ops.fusion.script import Script
 from mps_ops.fusion.state import Snapshot
 from mps_ops.fusion.trees import leaves
@@ -41,9 +41,15 @@ def record(
     recorder = tracer.Tracer(
         options, [*arguments, *state_tensors], allows_stock=not options.for_models
     )
-    stand_ins = list(map(recorder.placeholder_for, arguments, recorder.inputs))
+    made: dict[int, Any] = {}  # so that `x is y` holds as it would
+    stand_ins = [
+        made.setdefault(
+            id(each) if isinstance(each, Tensor) else ref.slot, recorder.placeholder_for(each, ref)
+        )
+        for each, ref in zip(arguments, recorder.inputs, strict=False)
+    ]
     dice = random.getstate(), numpy.random.get_state()
-    tracer.threads.add(threading.get_ident())
+    tracing_threads.add(threading.get_ident())
     try:
         with recorder:
             result = function(*stand_ins)
@@ -53,22 +59,26 @@ def record(
         for value in values:
             if not isinstance(value, (Tensor, *_CONSTANTS)):
                 raise Untraceable(f"it returns a {type(value).__name__}")
+        if (
+            options.for_models
+            and sum(isinstance(each, Tensor) and each.requires_grad for each in values) > 1
+        ):
+            raise Untraceable("its results would share one node of autograd's graph")
     except BaseException:
         snapshot.restore()
         random.setstate(dice[0])
         numpy.random.set_state(dice[1])
         raise
     finally:
-        tracer.threads.discard(threading.get_ident())
+        tracing_threads.discard(threading.get_ident())
 
     places = [i for i, each in enumerate(values) if isinstance(each, Tensor) or is_number(each)]
-    script = Script(
-        recorder.inputs, recorder.calls, [recorder.ref_of(values[i]) for i in places], options
-    )
+    outputs = [recorder.ref_of(values[i]) for i in places]
+    script = Script(recorder.inputs, recorder.calls, outputs, options)
     fixed = [None if i in places else each for i, each in enumerate(values)]
 
-    def rebuild(outputs: Sequence[Any]) -> Any:
-        filled = dict(zip(places, outputs, strict=True))
+    def rebuild(found: Sequence[Any]) -> Any:
+        filled = dict(zip(places, found, strict=True))
         return private_torch.unflatten(
             [filled.get(i, each) for i, each in enumerate(fixed)], layout
         )
@@ -88,8 +98,8 @@ _first = operator.itemgetter(0)
 
 def _require_no_effects(snapshot: Snapshot, dice: Any, options: Options) -> None:
     """A replay would leave them out. A fused function may keep a count of its own traces."""
-    for container, is_a_modules in snapshot.changes():
-        if is_a_modules or options.for_models or leaves(Placeholder, container):
+    for value, is_a_modules in snapshot.changes():
+        if is_a_modules or options.for_models or leaves((Placeholder, Number), value):
             raise Untraceable("it stores something outside itself")
     _, key, *rest = numpy.random.get_state()
     if random.getstate() != dice[0] or rest != list(dice[1][2:]) or (key != dice[1][1]).any():

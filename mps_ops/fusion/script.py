@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mps_ops.fusion.calls import Call, Ref, Role
 from mps_ops.fusion.lowering.rules import Options
 from mps_ops.fusion.region import Region, Runner
-from mps_ops.runtime import private_torch, tracing
+from mps_ops.runtime import tracing
 
 
 class _Fused(NamedTuple):
@@ -77,7 +77,7 @@ def _in_runs(calls: Sequence[Call]) -> list[Call | list[Call]]:
             continue
         may_pass = call.role is Role.PYTHON or (
             not reads_the_run
-            and _only_computes(call)
+            and call.only_computes
             and not any(each.may_change_tensors for each in run.values())
         )
         if run and not may_pass:
@@ -85,18 +85,6 @@ def _in_runs(calls: Sequence[Call]) -> list[Call | list[Call]]:
             run = {}
         steps.append(call)
     return [*steps, list(run.values())] if run else steps
-
-
-def _only_computes(call: Call) -> bool:
-    """torch's public functions do, but for those that say that they work in place."""
-    module = getattr(call.function, "__module__", None) or "torch"
-    is_public = module in (
-        "torch",
-        "torch.functional",
-        "torch.nn.functional",
-        private_torch.nn_functions.__name__,
-    )
-    return is_public and not call.name.startswith("_") and not call.may_change_tensors
 
 
 def _fused(calls: list[Call], live: set[Ref], options: Options) -> _Fused:

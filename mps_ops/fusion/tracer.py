@@ -1,7 +1,6 @@
 """Runs a function on placeholders, and records the calls that it makes. Nothing is computed."""
 
 import operator
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mps_ops.codegen.operations import STORED_AS
 from mps_ops.fusion.calls import (
     Call,
     Ref,
@@ -22,7 +22,14 @@ from mps_ops.fusion.calls import (
 from mps_ops.fusion.graph.nodes import Node, Unfusable
 from mps_ops.fusion.lowering import Lowering
 from mps_ops.fusion.lowering.rules import Options
-from mps_ops.fusion.placeholders import DependsOnData, Number, Placeholder, Untraceable, is_number
+from mps_ops.fusion.placeholders import (
+    KEPT_FROM_A_TRACE,
+    DependsOnData,
+    Number,
+    Placeholder,
+    Untraceable,
+    is_number,
+)
 from mps_ops.fusion.trees import leaves, mapped
 from mps_ops.runtime import private_torch
 
@@ -36,13 +43,9 @@ _READS_DATA = """__bool__ __int__ __index__ __float__ __contains__ is_nonzero eq
     numpy __array__""".split()
 _CHANGES_MORE_THAN_VALUES = """squeeze_ unsqueeze_ transpose_ swapaxes_ swapdims_ t_ resize_
     resize_as_ as_strided_ set_ requires_grad_ detach_ register_hook retain_grad backward""".split()
+_DRAWS = """rand normal uniform bernoulli dropout multinomial poisson exponential geometric cauchy
+    gamma binomial gumbel rrelu""".split()
 _GIVES_VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}
-
-threads: set[int] = set()  # those that are tracing
-
-
-def is_tracing() -> bool:
-    return threading.get_ident() in threads
 
 
 def set_modes(grad: bool, autocast: torch.dtype | None) -> None:
@@ -66,6 +69,7 @@ class Tracer(TorchFunctionMode):
         self.reads_sizes = self.reads_floats = self.changes_modes = False
         self._options, self._allows_stock = options, allows_stock
         self._refs = {id(each): ref for each, ref in zip(known, self.inputs, strict=True)}
+        self._folded: dict[int, Tensor] = {}  # made during the trace, out of no input
         self._slot_count = len(known)
         self._modes = modes()
         self._sees_functions = torch.is_grad_enabled() and private_torch.forward_grad_is_enabled()
@@ -73,16 +77,21 @@ class Tracer(TorchFunctionMode):
 
     def placeholder_for(self, value: Any, ref: Ref) -> Any:
         if isinstance(value, Tensor):
-            return Placeholder.like(value, ref, value.device, value.requires_grad)
+            return Placeholder.like(value, self, ref, value.device, value.requires_grad)
         return Number(self, ref, value) if type(value) is float else value
 
     def ref_of(self, value: Any) -> Ref:
         if type(value) in (Placeholder, Number):
+            if value.tracer is not self:
+                raise RuntimeError(KEPT_FROM_A_TRACE)
             return value.ref  # type: ignore[no-any-return]
         if id(value) not in self._refs:
             self._refs[id(value)] = self._new_ref()
             self.inputs.append(self._refs[id(value)])
             self.constants.append(value)
+            if id(value) in self._folded:  # each call makes its own, which it may change or return
+                role = Role.FUSABLE if is_ours(value) and value.dtype in STORED_AS else Role.PYTHON
+                self._refs[id(value)] = self._record(Tensor.clone, (self.inputs[-1],), {}, role)
         return self._refs[id(value)]
 
     def calculate(self, function: Callable[..., Any], operands: Sequence[Any]) -> Number:
@@ -102,6 +111,8 @@ class Tracer(TorchFunctionMode):
         if name in _READS_SIZES or name in _READS_THE_REST:
             self.reads_sizes |= name in _READS_SIZES
             return function(*args, **kwargs)
+        if self._is_constant(name, args, kwargs):
+            return self._fold(function, args, kwargs)
         if name in _READS_DATA:
             raise DependsOnData(f"{name.strip('_')}()")
         if name in ("__repr__", "__format__"):
@@ -113,7 +124,27 @@ class Tracer(TorchFunctionMode):
         if self._sees_functions and not private_torch.forward_grad_is_enabled():
             raise Untraceable("it calls an autograd.Function")
         self.note_modes()
+        self.reads_sizes |= name == "squeeze"  # its result's rank follows from them
         return self._trace(function, args, kwargs)
+
+    def _is_constant(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        values = leaves(_VALUES, (args, kwargs))
+        is_fixed = all(id(each) in self._folded and id(each) not in self._refs for each in values)
+        is_special = kwargs.get("requires_grad") or name in _CHANGES_MORE_THAN_VALUES
+        return is_fixed and not is_special and not any(word in name for word in _DRAWS)
+
+    def _fold(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """A table of positions, say. It is real, so the function may keep it in a cache of its own."""
+        result = function(*args, **kwargs)
+        self._folded.update((id(each), each) for each in leaves(Tensor, result))
+        return result
+
+    def _require_no_twin(self, tensors: Sequence[Tensor]) -> None:
+        """Each constant is cloned for itself, so an update of one would not reach a view of it."""
+        for tensor in (each for each in tensors if id(each) in self._folded):
+            others = (each for each in self._folded.values() if each is not tensor)
+            if any(private_torch.shares_storage(tensor, each) for each in others):
+                raise Untraceable("it updates a tensor that it has made, and has a view of")
 
     def note_modes(self) -> None:
         if modes() != self._modes:
@@ -154,10 +185,15 @@ class Tracer(TorchFunctionMode):
             role, reason = Role.STOCK, str(obstacle) if computes else None
 
         ref = self._record(function, args, kwargs, role, reason)
-        requires_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        return self._placeholders(
-            result, ref, device, requires_grad and name_of(function) != "detach"
+        if self.calls[-1].may_change_tensors:
+            self._require_no_twin(tensors[:1])
+        is_cut_off = (
+            name_of(function) == "detach"
+            or name_of(function).endswith("_like")
+            or name_of(function).startswith("new_")
         )
+        requires_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        return self._placeholders(result, ref, device, requires_grad and not is_cut_off)
 
     def _on_fakes(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Only stock knows what shapes it gives."""
@@ -187,7 +223,9 @@ class Tracer(TorchFunctionMode):
 
     def _placeholders(self, result: Any, ref: Ref, device: Any, requires_grad: bool) -> Any:
         if isinstance(result, Node | Tensor):
-            return Placeholder.like(result, ref, getattr(result, "device", device), requires_grad)
+            return Placeholder.like(
+                result, self, ref, getattr(result, "device", device), requires_grad
+            )
         if not isinstance(result, tuple | list):
             if result is not None:
                 self.reads_sizes = True

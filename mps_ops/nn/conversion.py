@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
+from torch.nn.utils import parametrize
 
-from mps_ops.fusion.api import ORIGINAL_CLASSES, fused_class
+from mps_ops.fusion.api import ORIGINAL_CLASSES, fused_class, recordings_attribute
 from mps_ops.nn import eligibility, weight_layout
 from mps_ops.nn.modules import REPLACEMENTS
 from mps_ops.runtime import settings
@@ -61,13 +62,9 @@ def _convert_layer(module: torch.nn.Module) -> str | None:
 
 
 def _convert_block(module: torch.nn.Module, skipped: set[int]) -> str | None:
-    if reason := eligibility.block_obstacle(module, skipped):
-        return reason
-    try:
+    if (reason := eligibility.block_obstacle(module, skipped)) is None:
         module.__class__ = fused_class(type(module), for_models=True)
-    except Exception as error:  # whatever its __init_subclass__ or its metaclass raises
-        return f"it cannot be subclassed: {error}"
-    return None
+    return reason
 
 
 def _listed(counts: Counter[str]) -> str:
@@ -79,9 +76,15 @@ def revert(model: Model) -> Model:
     _require_module("revert", model)
     originals = {ours: stock for stock, ours in REPLACEMENTS.items()} | ORIGINAL_CLASSES
     for module in model.modules():
-        if type(module) in originals:
-            weight_layout.move_back(module)
-            module.__class__ = originals[type(module)]
+        kind = type(module)
+        if kind in originals:
+            module.__class__ = originals[kind]
+        elif parametrize.is_parametrized(module) and kind.__bases__[0] in originals:
+            kind.__bases__ = (originals[kind.__bases__[0]],)  # torch made that class for it alone
+        else:
+            continue
+        weight_layout.move_back(module)
+        vars(module).pop(recordings_attribute(for_models=True), None)
     return model
 
 

@@ -1,6 +1,8 @@
 """Which modules convert changes, and why it leaves the others."""
 
+import abc
 import inspect
+from typing import Generic
 
 import torch
 from torch import nn
@@ -54,6 +56,11 @@ def layer_obstacle(module: nn.Module) -> str | None:
 
 def block_obstacle(module: nn.Module, skipped: set[int]) -> str | None:
     """What only a call can show is found at the first one."""
+    parents = type(module).__mro__[:-1]
+    if type(type(module)) not in (type, abc.ABCMeta) or any(
+        "__init_subclass__" in vars(each) for each in parents if each is not Generic
+    ):
+        return "its class would notice a subclass"
     members = list(module.modules())
     if len(members) > _MOST_MODULES:
         return f"it has more than {_MOST_MODULES} modules"

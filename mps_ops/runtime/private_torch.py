@@ -20,6 +20,7 @@ flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
 forward_grad_is_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled  # not in a Function
 no_torch_function = torch._C._disabled_torch_function_impl
+is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
 # And below the tracking of views: if stock returns one, autograd would forbid writing to it.
@@ -104,6 +105,15 @@ def new_fake_mode() -> Any:
 def example_value(node: torch.fx.Node) -> Any:
     """What Dynamo saw there, with fake tensors and symbolic sizes."""
     return node.meta.get("example_value")
+
+
+def checkpointed_graph(module: torch.fx.GraphModule, node: torch.fx.Node) -> Any:
+    """What the node runs under torch.utils.checkpoint, if it does so with no context_fn."""
+    if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
+        return None
+    body: Any = node.args[0]
+    graph = getattr(module, body.target)
+    return None if "_checkpoint_context_fn" in graph.meta else graph
 
 
 def hint_of(number: torch.SymInt | torch.SymBool) -> int | None:

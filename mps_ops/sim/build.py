@@ -69,7 +69,7 @@ def native_library() -> Path:
 def kernel_library(translated: str, *, checked: bool) -> Path:
     text = f"#include <backend_cpu.h>\n{translated}"
     flags = [
-        "-O1" if checked else "-O2",
+        "-Og" if checked else "-O2",
         "-fsigned-char",
         "-fwrapv",
         "-fno-math-errno",

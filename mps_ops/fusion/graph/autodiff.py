@@ -74,7 +74,7 @@ def _of_pointwise(node: Pointwise, grad: Node) -> list[Node | None]:
 
 def _of_reduce(node: Reduce, grad: Node) -> Node:
     terms = node.sources[0]
-    if node.op == "sum":
+    if node.op in ("sum", "offset"):  # whose centre is detached
         return shaping.expand(spread_for(node, grad), terms.shape)
     if node.op == "deviation":  # about the mean, whose own part is always zero
         return (terms - spread_for(node, node.sources[1])) * spread_for(node, grad * 2)

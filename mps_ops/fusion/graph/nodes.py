@@ -57,6 +57,9 @@ class Node:
     def order(self) -> list[int]:
         return layouts.memory_order(self.shape, self.strides)
 
+    def __repr__(self) -> str:
+        return f"<a value of shape {self.shape}>"
+
     def __add__(self, other: "Operand") -> "Node":
         return pointwise("add", self, other)
 

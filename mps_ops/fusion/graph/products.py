@@ -7,7 +7,15 @@ import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.fusion.graph import layouts, shaping
-from mps_ops.fusion.graph.nodes import Convolution, Matmul, Node, Pointwise, Unfusable, stored_as
+from mps_ops.fusion.graph.nodes import (
+    Convolution,
+    Matmul,
+    Node,
+    Pointwise,
+    Unfusable,
+    pointwise,
+    stored_as,
+)
 from mps_ops.ops.conv.call import Call
 from mps_ops.ops.conv.geometry import FEW_CHANNELS
 from mps_ops.runtime.spec import dense_strides
@@ -63,8 +71,22 @@ def with_channels_adjacent(image: Node, spatial_axes: int) -> Node:
     return stored_as(image, strides=layouts.strides_in(order, image.shape))
 
 
-def contract(left: Node, right: Node, axes: Sequence[int], *, cautious: bool) -> Node | None:
-    """The sum of left * right, keeping these axes; or None unless that is a matrix product."""
+def as_product(terms: Node, axes: Sequence[int], *, cautious: bool) -> Node | None:
+    """Their sum, keeping these axes; or None unless that is a matrix product, perhaps scaled."""
+    if not isinstance(terms, Pointwise) or terms.numel == 0:
+        return None
+    if terms.op == "copy":
+        return as_product(terms.sources[0], axes, cautious=cautious)
+    if terms.op not in ("mul", "truediv"):
+        return None
+    left, right = terms.sources[:: -1 if terms.op == "mul" and terms.sources[0].rank == 0 else 1]
+    if right.rank == 0:
+        product = as_product(left, axes, cautious=cautious)
+        return product and pointwise(terms.op, product, right)
+    return _contract(left, right, axes, cautious) if terms.op == "mul" else None
+
+
+def _contract(left: Node, right: Node, axes: Sequence[int], cautious: bool) -> Node | None:
     shape = layouts.broadcast_shape(left.shape, right.shape)
     left, right = (_compact(each, len(shape)) for each in (left, right))
     kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -96,10 +118,3 @@ def _compact(operand: Node, rank: int) -> Node:
         if size > 1 and step == 0:
             operand = shaping.narrow(operand, axis, 0, 1)
     return operand
-
-
-def factors_of(node: Node) -> tuple[Node, ...]:
-    """If it is a multiplication."""
-    while isinstance(node, Pointwise) and node.op == "copy":
-        node = node.sources[0]
-    return node.sources if isinstance(node, Pointwise) and node.op == "mul" else ()

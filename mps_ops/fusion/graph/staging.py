@@ -62,6 +62,7 @@ class Stager:
 
     def __init__(self, cores: int) -> None:
         self._cores = cores
+        self._ones: dict[Node, Node] = {}
         self._partials: dict[tuple[str, Node, tuple[int, ...]], Node] = {}
 
     def __call__(self, node: Node) -> Node:
@@ -70,10 +71,10 @@ class Stager:
         terms, *centre = node.sources
         parts = self._partial(node.op, terms, axes, terms)
         if centre:
-            ones = shaping.expand(literal(1), terms.shape)
-            sums, counts = (self._partial("sum", each, axes, terms) for each in (terms, ones))
-            gap = sums / counts - shaping.unsqueeze(centre[0], -1)
-            parts = parts + counts * gap * gap
+            ones = self._ones.setdefault(terms, shaping.expand(literal(1), terms.shape))
+            counts = self._partial("sum", ones, axes, terms)
+            gap = self._partial("offset", terms, axes, terms) - shaping.unsqueeze(centre[0], -1)
+            parts = counts * gap if node.op == "offset" else parts + counts * gap * gap
         joined = shaping.reduce("sum" if centre else node.op, parts, [*node.axes, node.rank])
         result = shaping.without_axes(joined, [node.rank])
         # Views of the node have its strides, and count on it to be a base.
@@ -84,7 +85,7 @@ class Stager:
             kept = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
             to_fill = _RESULTS_TO_FILL_A_CORE * self._cores // math.prod(kept)
             by_depth = shaping.count_along(terms, axes) // _LEAST_TERMS_IN_A_SLICE
-            shape = (*kept, max(min(to_fill, by_depth, _MOST_SLICES), 1))
+            shape = (*kept, max(min(to_fill, by_depth, _MOST_SLICES), 2))
             strides = layouts.strides_in([*model.order, terms.rank], shape)
             partial = Partial(shape, torch.float32, strides, (terms,), op, axes, model.order)
             self._partials[op, terms, axes] = partial

@@ -18,11 +18,21 @@ def evaluate(
     device: torch.device,
 ) -> list[Tensor]:
     """Each result is fresh, with its node's dtype and strides."""
+    values = values_of(roots, known, floats, device)
+    return [blank_for(root, device).copy_(value) for root, value in zip(roots, values, strict=True)]
+
+
+def values_of(
+    roots: Sequence[Node],
+    known: Mapping[Node, Tensor],
+    floats: Sequence[float],
+    device: torch.device,
+) -> list[Tensor]:
     values = dict(known)
     for node in nodes.ancestry(roots, known.__contains__):
         if node not in known:
             values[node] = _value(node, [values[each] for each in node.sources], floats, device)
-    return [blank_for(root, device).copy_(values[root]) for root in roots]
+    return [values[root].to(root.dtype) for root in roots]
 
 
 def blank_for(node: Node, device: torch.device) -> Tensor:
@@ -42,6 +52,8 @@ def _value(
         return torch.tensor(node.value, dtype=torch.float64).to(node.dtype).to(device)
     if isinstance(node, nodes.Position):
         return torch.arange(node.numel, dtype=torch.float32, device=device)
+    if isinstance(node, nodes.Product):
+        return product(node, *(each.to(node.dtype) for each in operands))
     operands = [each.float() if each.is_floating_point() else each for each in operands]
     if isinstance(node, nodes.Reduce):
         return reduce_in_torch(node.op, node.axes, *operands)

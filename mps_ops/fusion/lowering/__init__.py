@@ -31,6 +31,7 @@ _AUTOCAST_AS = {
     "arccos": "acos",
     "arcsin": "asin",
 }
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _NEVER_WIDENED = {
     *"linear matmul mm bmm mv addmm baddbmm addmv conv1d conv2d conv_transpose2d".split(),
     *"prelu addcmul addcdiv atan2".split(),
@@ -54,6 +55,7 @@ class Lowering(Context):
         rule = RULES.get(function)
         if rule is None or kwargs.get("out") is not None:
             raise Unfusable("we have no rule for it" + " with out=" * (rule is not None))
+        kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         if not rule.in_place and self.widens(rule.name) and kwargs.get("dtype") is None:
             args, kwargs = mapped(Node, _widened, (args, kwargs))
         try:

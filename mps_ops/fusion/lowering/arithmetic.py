@@ -164,6 +164,11 @@ def _log_add_exp(x: Node, y: Node) -> Node:
     return pointwise("maximum", x, y) + pointwise("log1p", pointwise("exp", gap))
 
 
+def _x_log_y(x: Node, y: Node) -> Node:
+    has_no_logarithm = (y <= 0) | _equal(y, math.inf)
+    return x * pointwise("log", where(_equal(x, 0) & has_no_logarithm, 1, y))
+
+
 def _hypot(x: Node, y: Node) -> Node:
     """Scaled by a power of two where the squares would overflow or vanish."""
     size = pointwise("abs", x) + pointwise("abs", y)
@@ -211,9 +216,7 @@ def _register_binary() -> None:
     _binary("copysign", floats(_op("copysign")))
     _binary("hypot", floats(_hypot))
     _binary("logaddexp", floats(_log_add_exp))
-    _binary(
-        "xlogy", floats(lambda x, y: where(_equal(x, 0) & _equal(y, y), 0, x * pointwise("log", y)))
-    )
+    _binary("xlogy", floats(_x_log_y))
     longhands = "equal not_equal less less_equal greater greater_equal".split()
     for op, longhand in zip("eq ne lt le gt ge".split(), longhands, strict=True):
         names = f"{op} __{op}__" + f" {longhand}" * (op != "eq")  # torch.equal is another thing
@@ -239,7 +242,12 @@ lowers("isfinite")(lambda input: pointwise("abs", operand(input)) < math.inf)
 def _where(condition: Node, input: Any, other: Any) -> Node:
     if condition.dtype != torch.bool:
         raise Unfusable(f"its condition is {condition.dtype}")
-    return _promoted(lambda x, y: where(condition, x, y), input, other, kinds="float long bool")
+    return _promoted(
+        lambda x, y: where(operand(condition, torch.bool), x, y),
+        input,
+        other,
+        kinds="float long bool",
+    )
 
 
 @lowers("Tensor.where")

@@ -54,10 +54,11 @@ def _to(
     return nodes.copy(result) if copy else result
 
 
-for _name in "float half bfloat16 bool int long".split():
+for _name in "float half bfloat16 bool short int long".split():
     lowers(f"Tensor.{_name}")(
         lambda input, *, _as=_name, **named: _to(input, getattr(torch, _as), **named)
     )
+lowers("Tensor.byte")(lambda input: cast(input, torch.uint8))
 lowers("Tensor.type_as")(lambda input, other: _to(input, other))
 lowers("Tensor.type")(lambda input, dtype: cast(input, dtype))
 lowers("positive pos __pos__")(lambda input: input)

@@ -45,11 +45,8 @@ def contiguous_as(value: Node, dtype: torch.dtype) -> Node:
 
 
 def _total(context: Context, terms: Node, axes: Sequence[int]) -> Node:
-    if (factors := products.factors_of(terms)) and terms.numel:
-        left, right = factors
-        if product := products.contract(left, right, axes, cautious=context.options.for_models):
-            return product
-    return shaping.reduce("sum", terms, axes)
+    product = products.as_product(terms, axes, cautious=context.options.for_models)
+    return product or shaping.reduce("sum", terms, axes)
 
 
 @lowers("sum", takes_context=True)
@@ -135,7 +132,11 @@ lowers("all")(lambda *args, **named: _any_or_all("min", *args, **named))
 
 def moments(terms: Node, axes: Sequence[int], correction: float = 0) -> tuple[Node, Node]:
     """The variance and the mean."""
-    mean = shaping.mean(terms, axes)
+    # A sum's rounding would show in a constant row, whose deviations are then all of it.
+    rough = shaping.detach(shaping.mean(terms, axes))
+    mean = rough + shaping.reduce("offset", terms, axes, rough) / scalar(
+        shaping.count_along(terms, axes)
+    )
     freedom = max(shaping.count_along(terms, axes) - correction, 0)
     return shaping.reduce("deviation", terms, axes, mean) / scalar(freedom), mean
 
@@ -229,6 +230,11 @@ def _log_softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: Any = None)
     return contiguous_as(shifted - pointwise("log", total), terms.dtype)
 
 
+lowers("softmin")(
+    lambda input, *args, **named: _softmax(
+        nodes.copy(-floating(input), input.dtype), *args, **named
+    )
+)
 for _name, _rule in ("softmax", _softmax), ("log_softmax", _log_softmax):
     lowers(f"torch.{_name} Tensor.{_name} special.{_name}")(
         lambda input, dim, dtype=None, _of=_rule: _of(input, dim, dtype=dtype)

@@ -151,12 +151,12 @@ del RULES[torch.detach_]
 
 
 @lowers("cat concat concatenate")
-def _cat(tensors: Sequence[Node], dim: int = 0, *, axis: int | None = None) -> Node:
+def _cat(tensors: Sequence[Node], dim: int = 0) -> Node:
     dtype = result_dtype(*tensors)
     parts = [cast(each, dtype) for each in tensors if each.shape != (0,)] or [tensors[0]]
     if parts[0].rank == 0:
         raise ValueError("tensors of no axes cannot be concatenated")
-    return shaping.cat(parts, axis_of(parts[0], dim if axis is None else axis), dtype)
+    return shaping.cat(parts, axis_of(parts[0], dim), dtype)
 
 
 @lowers("stack")

@@ -14,10 +14,26 @@ from mps_ops.codegen.program import Program
 from mps_ops.runtime.trials import TOLERANCES, describe
 
 _DISTURBANCE = 4e-6
-_DISTURBED_RUNS = 4
+_PAIRS_OF_RUNS = 3
 _SHARE_THAT_MAY_JUMP = 0.02  # where a comparison or a rounding falls the other way
 
 Reduce = Callable[..., Tensor]  # (op, *arguments)
+
+
+class _Disturbance:
+    def __init__(self, seed: int, sign: int) -> None:
+        self._generator, self._sign = torch.Generator().manual_seed(seed), sign
+
+    def __call__(self, value: Tensor, floor: float) -> Tensor:
+        noise = self._sign * torch.randn(
+            value.shape, generator=self._generator, dtype=torch.float32
+        )
+        moved = value + (value.abs() + floor) * _DISTURBANCE * (noise + noise.sign()) / 2
+        return moved.float().double()  # so that overflow shows too
+
+    def of_undefined(self, value: Tensor) -> Tensor:
+        """Neither the sign of a NaN is defined, nor what it, or a float out of range, casts to."""
+        return torch.where(value.abs() < 2**15, value, 3.0 * self._sign)
 
 
 class Judge:
@@ -32,13 +48,9 @@ class Judge:
         """`leaves` has the values of the loads, guards and their kin. `results` are steps."""
         self._program, self._leaves, self._reduce = program, leaves, reduce
         exact = self._run(lambda value, floor: value)
-
-        def disturb(value: Tensor, floor: float) -> Tensor:
-            noise = torch.randn(value.shape, generator=generator, dtype=torch.float32).sign()
-            # Through float32, so that overflow shows too.
-            return (value + (value.abs() + floor) * _DISTURBANCE * noise).float().double()
-
-        runs = [self._run(disturb) for _ in range(_DISTURBED_RUNS)]
+        seeds = torch.randint(2**31, (_PAIRS_OF_RUNS,), generator=generator).tolist()
+        # In opposite pairs, so that an exact tie falls both ways.
+        runs = [self._run(_Disturbance(seed, sign)) for seed in seeds for sign in (1, -1)]
         self.expected = [exact[step].double() for step in results]
         self._disturbed = [[run[step].double() for run in runs] for step in results]
 
@@ -46,6 +58,13 @@ class Judge:
         values: list[Tensor] = []
         for index, (op, kind, arguments, detail) in enumerate(self._program.steps):
             operands = [values[each] for each in arguments]
+            leaves_floats = op == "copysign" or (kind == "long" and op.startswith("to_"))
+            if (
+                isinstance(disturb, _Disturbance)
+                and leaves_floats
+                and operands[-1].is_floating_point()
+            ):
+                operands[-1] = disturb.of_undefined(operands[-1])
             if op in OPERATIONS:
                 value = OPERATIONS[op].reference(*operands)
             elif op in REDUCTIONS and self._reduce is not None:
@@ -60,7 +79,7 @@ class Judge:
                 {"float": torch.float64, "long": torch.int64, "bool": torch.bool}[kind]
             )
             is_computed = kind == "float" and op not in ("load", "position", "scalar", "literal")
-            may_have_cancelled = op in ("product", "sum")
+            may_have_cancelled = op in ("product", "sum", "offset")
             values.append(disturb(value, 2.0 * may_have_cancelled) if is_computed else value)
         return values
 

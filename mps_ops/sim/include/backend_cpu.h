@@ -3,7 +3,12 @@
 
 #include "abi.h"
 
+// A checked kernel usually runs once, on a small problem, so the time to build it counts most.
+#ifdef MSL_CHECKED
+#define METAL_FUNC inline
+#else
 #define METAL_FUNC inline __attribute__((always_inline))
+#endif
 #define MSL_UNROLL _Pragma("GCC unroll 4")
 #define MSL_LIBM(name) __builtin_##name##f
 #define MSL_FAST_EXP __builtin_expf

@@ -1,0 +1,64 @@
+"""Whether a compiled graph may keep its convolutions in BHWC, unknown to the program around it."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from mps_ops.fusion.calls import Call, Ref, Role, is_ours, traced_sizes
+from mps_ops.fusion.graph import layouts
+from mps_ops.fusion.graph.nodes import Unfusable
+from mps_ops.fusion.lowering.conversions import restride
+from mps_ops.fusion.trees import leaves
+from mps_ops.runtime import private_torch
+
+_READS_A_LAYOUT = ("stride", "is_contiguous", "storage_offset", "data_ptr")
+_MAY_GIVE_ITS_ARGUMENT = ("contiguous", "to", "detach", "getattr", "dropout")
+
+
+def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref, Any]) -> bool:
+    """If there is a convolution, and nothing could tell that its result has another layout."""
+    if not any("conv" in call.name and call.role is Role.FUSABLE for call in calls):
+        return False
+    last_read = {ref: place for place, call in enumerate(calls) for ref in call.reads}
+    last_read |= dict.fromkeys(outputs, len(calls))
+    # A view may become a copy, and an update of either would then miss the other.
+    twins: dict[Ref, set[Ref]] = {}
+    for place, call in enumerate(calls):
+        tensors = [each for each in call.reads if leaves(Tensor, examples[each])]
+        if not tensors:
+            continue
+        first, is_view = (
+            tensors[0],
+            any(map(private_torch.is_view, leaves(Tensor, examples[call.result]))),
+        )
+        is_named_a_view = "view" in call.name or "as_strided" in call.name
+        if call.role is Role.STOCK and (is_named_a_view or not call.only_computes):
+            return False
+        changes = call.may_change_tensors and "batch_norm" not in call.name
+        others = twins.get(first, {first}) - {first}
+        if call.name in _READS_A_LAYOUT or (
+            changes and any(last_read.get(each, 0) > place for each in others)
+        ):
+            return False
+        if changes or is_view or call.name in _MAY_GIVE_ITS_ARGUMENT:
+            twins[call.result] = twins.setdefault(first, {first})
+            twins[first].add(call.result)
+    return all(len(each.intersection(outputs)) < 2 for each in twins.values())
+
+
+def restoring(outputs: Sequence[Ref], examples: Mapping[Ref, Any]) -> list[Call]:
+    """The caller gets the layouts that it would without us, so that its .view() still works."""
+    calls: list[Call] = []
+    for ref in dict.fromkeys(outputs):
+        example = examples[ref]
+        if is_ours(example) and example.dim() > 1:
+            with contextlib.suppress(Unfusable):
+                order = layouts.memory_order(
+                    traced_sizes(example.shape), traced_sizes(example.stride())
+                )
+                calls.append(
+                    Call(restride, (ref, order), {}, Ref(len(examples) + len(calls)), Role.FUSABLE)
+                )
+    return calls
