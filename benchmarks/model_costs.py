@@ -69,28 +69,36 @@ def main() -> None:
     parser.add_argument("--detail", action="store_true", help="list the launches by kind")
     options = parser.parse_args()
     set_device(chips.CHIPS[options.chip])
-    print("| Model | As | Launches | Share | GB | Share | Peak MB |\n" + "|---" * 7 + "|")
+    ways = "converted", "compiled", "both"
+    titles = ["Model", "Eager launches", *ways, "Eager GB", *ways, "Eager peak MB", "Ours, at most"]
+    print(
+        "|",
+        " | ".join(each.capitalize() if each in ways else each for each in titles),
+        "|\n" + "|---" * len(titles) + "|",
+    )
     for name in options.names:
         costs = costs_of(name)
-        for way, ledger in costs.items():
-            launches, moved = ledger.launches.total(), ledger.bytes.total()
-            shares = (
-                launches / costs["eager"].launches.total(),
-                moved / costs["eager"].bytes.total(),
+        launches, moved = (
+            {way: getattr(each, what).total() for way, each in costs.items()}
+            for what in ("launches", "bytes")
+        )
+        cells = [
+            MODELS[name].title,
+            launches["eager"],
+            *(f"{launches[way] / launches['eager']:.2f}" for way in ways),
+        ]
+        cells += (
+            f"{moved['eager'] / 1e9:.2f}",
+            *(f"{moved[way] / moved['eager']:.2f}" for way in ways),
+        )
+        cells += round(costs["eager"].peak / 1e6), round(max(costs[way].peak for way in ways) / 1e6)
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        for way, ledger in costs.items() if options.detail else ():
+            kinds = (
+                f"{n} {kind} ({ledger.bytes[kind] / 1e6:.0f} MB)"
+                for kind, n in ledger.launches.most_common()
             )
-            print(
-                f"| {MODELS[name].title} | {way} | {launches} | {shares[0]:.2f} | "
-                f"{moved / 1e9:.2f} | {shares[1]:.2f} | {ledger.peak / 1e6:.0f} |",
-                flush=True,
-            )
-            if options.detail:
-                print(
-                    *(
-                        f"{n} {kind} ({ledger.bytes[kind] / 1e6:.0f} MB)"
-                        for kind, n in ledger.launches.most_common()
-                    ),
-                    sep=", ",
-                )
+            print(f"{way}: {', '.join(kinds)}")
 
 
 if __name__ == "__main__":

@@ -56,6 +56,7 @@ def test_it_fuses_across_modules_for_any_size(converted, monkeypatch):
 
 
 @pytest.mark.parametrize(("build", "shape"), [(Block, (2, 5, 8)), (convolutions, (2, 8, 6, 6))])
+@pytest.mark.slow
 def test_training(build, shape):
     stock, x = build(), fenced(*shape, margin=0)
     model = copy.deepcopy(stock).to("mps")

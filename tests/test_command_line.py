@@ -52,6 +52,7 @@ def test_doctor_names_a_failing_kernel(capsys, untried_kernels):
     assert not json.loads(capsys.readouterr().out)["ok"]
 
 
+@pytest.mark.slow
 def test_bench_a_model(capsys):
     assert main(["bench", "--model", "gpt2", "--dtype", "float32", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]

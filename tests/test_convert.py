@@ -111,6 +111,7 @@ def test_pickles_name_the_public_path():
     assert pickle.dumps(mps_ops.nn.Linear, protocol=0).startswith(b"cmps_ops.nn\nLinear\n")
 
 
+@pytest.mark.slow
 def test_a_pretrained_transformer():
     import transformers
 

@@ -272,6 +272,7 @@ def test_a_model_that_has_run_is_freed():
     assert weight() is None
 
 
+@pytest.mark.slow
 def test_an_in_place_residual_and_moving_statistics():
     block = nn.Sequential(nn.ReLU(), *conv_block())
     model, stock = pair(block)
@@ -340,6 +341,7 @@ def test_double_backward():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_gradient_checkpointing_ties_and_save_pretrained(reentrant, tmp_path):
     stock, inputs = llama()
     model, stock = pair(stock.train())
@@ -406,6 +408,7 @@ def test_debug_says_why():
     assert "mps_ops: converted 1 Sequential, 1 Linear; left 1 Sequential, 1 Linear" in printed
 
 
+@pytest.mark.slow
 def test_the_default_compile_and_export():
     model, stock = pair(nn.Sequential(Mlp(), nn.LayerNorm(8)))
     x = fenced(5, 8, margin=0)

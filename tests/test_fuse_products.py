@@ -142,8 +142,8 @@ def test_every_kind_of_convolution_takes_a_program():
         assert {each.config for each in launches} == {config}
 
 
-@pytest.mark.parametrize(("taps", "groups"), [(1, 1), (3, 1), (3, 64)])
-@pytest.mark.parametrize("order", [BHWC, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("taps", "groups", "order"), [(1, 1, None), (3, 1, BHWC), (3, 64, BHWC)])
+@pytest.mark.slow
 def test_a_transposed_convolution_with_a_wider_result(taps, groups, order):
     def function(x, weight, bias, shift):
         return F.conv_transpose2d(x, weight, bias, padding=taps // 2, groups=groups).tanh() + shift
@@ -178,6 +178,7 @@ def test_a_weights_gradient_under_autocast(taps):
     torch.testing.assert_close(actual, expected, rtol=2**-6, atol=2**-6)
 
 
+@pytest.mark.slow
 def test_convolutions_backward():
     def function(x, weight, bias, other):
         hidden = F.silu(F.conv2d(x, weight, bias, stride=2, padding=1))

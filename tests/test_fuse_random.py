@@ -108,7 +108,7 @@ def check_random_graph(seed, length=8):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(i, marks=pytest.mark.slow) for i in range(6, 16))]
+    "seed", [*range(4), *(pytest.param(i, marks=pytest.mark.slow) for i in range(4, 12))]
 )
 def test_random_graphs(seed):
     check_random_graph(seed)

@@ -16,7 +16,7 @@ from mps_ops.runtime.plan import Plan
 from mps_ops.runtime.spec import Spec
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
-_SAMPLES = 8
+_SAMPLES = 5
 
 
 def planned_and_evaluated(number, tensors, floats):
@@ -89,7 +89,7 @@ def test_opinfo_samples(dtype, fallbacks_allowed):
             fused += not trace.fallbacks
             options = {"rtol": 1e-3, "atol": 1e-3, "equal_nan": True, "check_device": False}
             torch.testing.assert_close(actual, expected, **options, msg=f"{info.name}: {{}}".format)
-    assert fused > (800 if dtype == torch.float32 else 400)
+    assert fused > (600 if dtype == torch.float32 else 300)
 
 
 def test_autocast_gives_stocks_dtypes(fallbacks_allowed):

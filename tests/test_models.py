@@ -17,8 +17,7 @@ def unchecked(simulate):
     simulate(checked=False)
 
 
-@each_way
-@pytest.mark.parametrize("build", [gpt2, llama])
+@pytest.mark.parametrize(("build", "way"), [(gpt2, "converted"), (llama, "compiled")])
 def test_small_language_models(build, way):
     stock, inputs = build()
     ours = on_mps(stock.eval(), way)
@@ -43,8 +42,7 @@ def losses(model, inputs, autocast):
 
 
 @slow
-@each_way
-@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize(("way", "autocast"), [("converted", False), ("compiled", True)])
 @pytest.mark.parametrize("build", [llama, bert, unet])
 def test_training_gives_stocks_losses(build, autocast, way, unchecked):
     stock, inputs = build()

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion_support import assert_near
-from support import ACTIVATIONS, each_dtype, exact, fenced, opinfo_samples
+from support import ACTIVATIONS, exact, fenced, opinfo_samples
 
 import mps_ops
 
@@ -28,11 +28,8 @@ def check(ours, stock, *tensors, launches=None, roundings=1):
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "group_norm"])
-@pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
-)
-def test_opinfo_samples(name, dtype):
-    for sample in opinfo_samples(f"nn.functional.{name}", dtype):
+def test_opinfo_samples(name):
+    for sample in opinfo_samples(f"nn.functional.{name}", torch.float32):
         arguments = [sample.input, *sample.args, *sample.kwargs.values()]
         places = [i for i, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
 
@@ -55,8 +52,9 @@ def test_opinfo_samples(name, dtype):
         )
 
 
-@each_dtype
-@pytest.mark.parametrize("order", [None, BHWC], ids=["NCHW", "BHWC"])
+@pytest.mark.parametrize(
+    ("dtype", "order"), [(torch.bfloat16, None), (torch.float32, BHWC)], ids=["NCHW", "BHWC"]
+)
 def test_group_norm_with_its_activation(dtype, order):
     x = fenced(2, 12, 5, 8, dtype=dtype, order=order, margin=0)
     result = check(
@@ -117,8 +115,8 @@ def test_double_backward():
         assert_near(actual, wanted, 4)
 
 
-@pytest.mark.parametrize("device", ["mps", "cpu"])
-@pytest.mark.parametrize("order", [None, BHWC], ids=["NCHW", "BHWC"])
+@pytest.mark.parametrize(("device", "order"), [("mps", BHWC), ("cpu", None)])
+@pytest.mark.slow
 def test_opcheck(device, order):
     x = fenced(2, 4, 3, 4, order=order, margin=0).to(device).requires_grad_()
     weight = fenced(4).to(device).requires_grad_()

@@ -49,6 +49,7 @@ def test_every_tile_around_its_size(tile, request):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(3, 2100, 9), (130, 9, 70)], ids=["deep", "tall"])
+@pytest.mark.slow
 def test_every_candidate_gives_the_same_exact_result(m, k, n, with_mpp, simulate):
     simulate("M5", checked=m > 3)
     x, w = signs(m, k), signs(n, k)

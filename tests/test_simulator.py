@@ -90,6 +90,7 @@ def test_on_a_mac_enable_does_nothing(monkeypatch):
     assert required_device() == before
 
 
+@pytest.mark.slow
 def test_the_portable_path_that_aarch64_takes():
     run_python(
         """

@@ -252,6 +252,7 @@ WRITER = """if True:
 """
 
 
+@pytest.mark.slow
 def test_processes_merge_their_results(tmp_path, monkeypatch):
     monkeypatch.setenv("MPS_OPS_CACHE", str(tmp_path))
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, power]) for power in "345"]

@@ -67,8 +67,8 @@ def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
 
 
 def fusion() -> tables.Table:
-    """Microseconds. The share is of the copy's bandwidth, counting each operand and result once."""
-    yield ["Work", "Forward", "Share", "Over torch.compile", "Backward", "Over torch.compile"]
+    """Microseconds, the share of a copy's bandwidth, and speeds over torch.compile's."""
+    yield ["Work", "Time", "Share", "Forward", "Time backward", "Backward"]
     torch._functorch.config.donated_buffer = False  # so that backward can run again
     ratios = []
     # Backward runs on the stream of its forward, and that must be the one that is captured.

@@ -24,7 +24,7 @@ class Script:
         self._steps: list[tuple[Call | _Fused, list[Ref]]] = []
         live = set(outputs)
         for run in reversed(_in_runs(calls)):
-            step = run if isinstance(run, Call) else _fused(run, live, options)
+            step = run if isinstance(run, Call) else _fused(run, live, outputs, options)
             made = [step.result] if isinstance(step, Call) else step.results
             self._steps.insert(0, (step, list({*step.reads, *made} - live)))
             live.update(step.reads)
@@ -87,9 +87,10 @@ def _in_runs(calls: Sequence[Call]) -> list[Call | list[Call]]:
     return [*steps, list(run.values())] if run else steps
 
 
-def _fused(calls: list[Call], live: set[Ref], options: Options) -> _Fused:
+def _fused(calls: list[Call], live: set[Ref], outputs: Sequence[Ref], options: Options) -> _Fused:
     made = [each.result for each in calls]
     own = set(made)
     reads = sorted({ref for each in calls for ref in each.reads} - own, key=lambda ref: ref.slot)
-    results = [each for each in made if each in live]
+    # In the function's own order, so that a lone region can stand for it.
+    results = [each for each in dict.fromkeys([*outputs, *made]) if each in own and each in live]
     return _Fused(Region.of(reads, calls, results, options), reads, results)

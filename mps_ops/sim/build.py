@@ -68,8 +68,10 @@ def native_library() -> Path:
 
 def kernel_library(translated: str, *, checked: bool) -> Path:
     text = f"#include <backend_cpu.h>\n{translated}"
+    multiplies = "simdgroup_multiply" in translated or "matmul2d" in translated
     flags = [
-        "-Og" if checked else "-O2",
+        # Only a product's kernel runs long enough, when checked, to repay a slower build.
+        "-O2" if not checked else "-O1" if multiplies else "-Og",
         "-fsigned-char",
         "-fwrapv",
         "-fno-math-errno",

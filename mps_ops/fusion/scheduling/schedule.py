@@ -65,17 +65,15 @@ class Schedule:
         if len(self._calls) != 1:
             return self
         number, inputs, shifted, _ = self._calls[0]
-        if (
-            shifted
-            or inputs == [-1]
-            or self._outputs != sorted(self._outputs)
-            or len(self._outputs) != len(self.groups[0].results)
-        ):
+        if shifted or inputs == [-1] or len(self._outputs) != len(self.groups[0].results):
             return self
-        # The default keeps the group alive.
-        return lambda tensors, floats=(), _=self: target.run(
-            number, [tensors[i] for i in inputs], floats
-        )
+        order = [slot - min(self._outputs) for slot in self._outputs]
+
+        def run(tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
+            results = target.run(number, [tensors[slot] for slot in inputs], floats)
+            return results if len(self._outputs) == 1 else [results[index] for index in order]
+
+        return run
 
     def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
         values: list = [*tensors]  # type: ignore[type-arg]

@@ -1,0 +1,53 @@
+"""Draws the charts of docs/performance.md from its own tables. Run: python -m tools.charts"""
+
+import re
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+# Each chart: the heading above its table, and for each panel, the columns that it shows.
+CHARTS: dict[str, tuple[str, dict[str, tuple[int, ...]]]] = {
+    "models": (
+        "Whole models",
+        {"Launches, as a share of eager": (2, 3, 4), "Bytes, as a share of eager": (6, 7, 8)},
+    ),
+    "fusion": (
+        "Fused functions",
+        {"Percent of the copy's bandwidth": (2,), "Speed over torch.compile": (3, 5)},
+    ),
+}
+
+
+def table_under(heading: str) -> list[list[str]]:
+    section = (DOCS / "performance.md").read_text().partition(f"# {heading}\n")[2]
+    lines = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[0].splitlines()
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+    return [row for row in rows if all(row) and "---" not in row]
+
+
+def draw(name: str) -> None:
+    heading, columns_by_panel = CHARTS[name]
+    titles, *rows = table_under(heading)
+    figure = Figure(figsize=(10, 1.5 + 0.45 * len(rows)), layout="constrained")
+    panels = figure.subplots(1, len(columns_by_panel), sharey=True)
+    for panel, (label, columns) in zip(panels, columns_by_panel.items(), strict=True):
+        height = 0.8 / len(columns)
+        for index, column in enumerate(columns):
+            places = [place - 0.4 + (index + 0.5) * height for place in range(len(rows))]
+            values = [float(row[column].rstrip("%x")) for row in rows]
+            panel.barh(places, values, height, label=titles[column])
+        panel.axvline(100 if "Percent" in label else 1, color="black", linewidth=1)
+        panel.set_xlabel(label)
+    panels[-1].legend(loc="upper right", framealpha=1)
+    panels[0].set_yticks(range(len(rows)), [row[0] for row in rows])
+    panels[0].invert_yaxis()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+        figure.savefig(DOCS / f"{name}.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    for each in CHARTS:
+        draw(each)
