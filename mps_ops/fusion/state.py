@@ -49,7 +49,7 @@ class Change(NamedTuple):
 
 
 class Snapshot:
-    """Of modules and their classes, closures, the globals that a function names, and their insides."""
+    """Of modules and their classes, closures and the globals that a function names."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.modules: list[torch.nn.Module] = []

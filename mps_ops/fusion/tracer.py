@@ -134,7 +134,7 @@ class Tracer(TorchFunctionMode):
         return is_fixed and not is_special and not any(word in name for word in _DRAWS)
 
     def _fold(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A table of positions, say. It is real, so the function may keep it in a cache of its own."""
+        """A table of positions, say. It is real, so the function may cache it."""
         result = function(*args, **kwargs)
         self._folded.update((id(each), each) for each in leaves(Tensor, result))
         return result
@@ -152,48 +152,38 @@ class Tracer(TorchFunctionMode):
             self._record(set_modes, self._modes, {}, Role.STOCK)
 
     def _trace(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        tensors = leaves(Tensor, (args, kwargs))
+        name, tensors = name_of(function), leaves(Tensor, (args, kwargs))
         device = next((each.device for each in tensors if is_ours(each)), None)
         try:
-            if device is None:
-                raise Unfusable("it makes a tensor out of none on the GPU")
-            stand_ins = {id(each): node_for(each) for each in tensors}
-            lowered = mapped(
-                _VALUES, lambda each: stand_ins.get(id(each)) or float_node(), (args, kwargs)
-            )
-            result = Lowering(self._options, autocast_dtype()).call(function, *lowered)
+            result = self._lowered(function, args, kwargs)
             role, reason = Role.FUSABLE, None
         except Unfusable as obstacle:
             if not self._allows_stock:
-                raise Untraceable(f"{name_of(function)}: {obstacle}") from None
-            if name_of(function) == "item" and tensors[0].is_floating_point():
-                return Number(
-                    self,
-                    self._record(
-                        function, args, kwargs, Role.STOCK, device and "it waits for the GPU"
-                    ),
-                    None,
-                )
+                raise Untraceable(f"{name}: {obstacle}") from None
+            if name == "item" and tensors[0].is_floating_point():
+                why = device and "it waits for the GPU"
+                return Number(self, self._record(function, args, kwargs, Role.STOCK, why), None)
             result = self._on_fakes(function, args, kwargs)
             made = leaves(Tensor, result)
-            is_a_view = (
-                made
-                and all(map(private_torch.is_view, made))
-                and not name_of(function).endswith("_")
-            )
+            is_a_view = made and all(map(private_torch.is_view, made)) and not name.endswith("_")
             computes = (device is not None or any(map(is_ours, made))) and not is_a_view
             role, reason = Role.STOCK, str(obstacle) if computes else None
 
         ref = self._record(function, args, kwargs, role, reason)
         if self.calls[-1].may_change_tensors:
             self._require_no_twin(tensors[:1])
-        is_cut_off = (
-            name_of(function) == "detach"
-            or name_of(function).endswith("_like")
-            or name_of(function).startswith("new_")
-        )
+        is_cut_off = name == "detach" or name.endswith("_like") or name.startswith("new_")
         requires_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         return self._placeholders(result, ref, device, requires_grad and not is_cut_off)
+
+    def _lowered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The call on its own, for the sake of its results' shapes."""
+        tensors = leaves(Tensor, (args, kwargs))
+        if not any(map(is_ours, tensors)):
+            raise Unfusable("it makes a tensor out of none on the GPU")
+        nodes = {id(each): node_for(each) for each in tensors}
+        given = mapped(_VALUES, lambda each: nodes.get(id(each)) or float_node(), (args, kwargs))
+        return Lowering(self._options, autocast_dtype()).call(function, *given)
 
     def _on_fakes(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Only stock knows what shapes it gives."""

@@ -82,7 +82,7 @@ conv_transpose2d = _register(
 PRIVATE = {
     role: _register(f"_conv_{role}{SCHEMA}", role, functools.partial(Call, role)) for role in Role
 }
-_for_training = _register(
+_register(  # gradients.py calls it by name
     f"_conv_for_training{SCHEMA}", Role.FORWARD, functools.partial(Call, Role.FORWARD), results=2
 )
 

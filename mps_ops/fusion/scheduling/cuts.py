@@ -42,22 +42,23 @@ def _end_of_epilogue(product: Product, users: dict[Node, list[Node]], cuts: set[
     while pending:
         node = min(pending, key=lambda each: each.serial)
         pending.remove(node)
-        is_no_wider = node.dtype.itemsize <= product.dtype.itemsize or len(users[node]) > 1
-        is_cast = isinstance(node, nodes.Pointwise) and node.op == "copy" and node.sources[0] is end
-        if (
-            not pending
-            and node is node.base
-            and node.kind == "float"
-            and is_no_wider
-            and not (is_cast and node.dtype.itemsize > end.dtype.itemsize)
-        ):
+        if not pending and _is_worth_storing(node, end, product, is_shared=len(users[node]) > 1):
             end = node
-        if (node in cuts and node is not product) or not all(
-            _keeps_elements(each, product) for each in users[node]
-        ):
+        goes_on = all(_keeps_elements(each, product) for each in users[node])
+        if not goes_on or (node in cuts and node is not product):
             break
         pending.update(users[node])
     return end
+
+
+def _is_worth_storing(node: Node, earlier: Node, product: Product, *, is_shared: bool) -> bool:
+    """In place of the earlier one. A wider one is, only if several readers share its work."""
+    if node is not node.base or node.kind != "float":
+        return False
+    is_copy = isinstance(node, nodes.Pointwise) and node.op == "copy" and node.sources[0] is earlier
+    if is_copy and node.dtype.itemsize > earlier.dtype.itemsize:
+        return False
+    return is_shared or node.dtype.itemsize <= product.dtype.itemsize
 
 
 def _keeps_elements(node: Node, product: Product) -> bool:
