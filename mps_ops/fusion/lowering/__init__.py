@@ -28,6 +28,7 @@ _AUTOCAST_AS = {
     **dict.fromkeys(("__pow__", "__rpow__", "square"), "pow"),
     **dict.fromkeys(("__rtruediv__", "__rdiv__"), "reciprocal"),
     "vector_norm": "linalg_vector_norm",
+    "softmin": "softmax",
     "arccos": "acos",
     "arcsin": "asin",
 }
