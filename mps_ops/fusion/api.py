@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mps_ops.fusion.fused import Recordings
 from mps_ops.fusion.lowering.rules import Options
@@ -29,13 +30,20 @@ def fuse(function: Fusable) -> Fusable:
         return cast(Fusable, twin)
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"fuse takes a function or a torch.nn.Module, not {function!r}")
-    recordings = Recordings(getattr(function, "__name__", "fuse"), Options())
+    label = getattr(function, "__name__", "fuse")
+    recordings = Recordings(label, Options())
+    # As a method, it has recordings for each module. Their guards keep no module alive.
+    by_module = WeakIdKeyDictionary()
 
     @functools.wraps(function)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_tracing():
             return function(*args, **kwargs)
-        return recordings.call(function, args, kwargs)
+        if not args or not isinstance(args[0], torch.nn.Module):
+            return recordings.call((function,), args, kwargs)
+        if (own := by_module.get(args[0])) is None:
+            own = by_module[args[0]] = Recordings(label, Options())
+        return own.call((function, args[0]), args[1:], kwargs)
 
     return cast(Fusable, fused)
 
@@ -63,7 +71,7 @@ def _new_class(original: type[torch.nn.Module], for_models: bool) -> type[torch.
             recordings = state[attribute] = Recordings(
                 original.__name__, Options(for_models), id(state)
             )
-        return recordings.call(types.MethodType(original.forward, self), args, kwargs)
+        return recordings.call((original.forward, self), args, kwargs)
 
     # Dynamo keeps its graphs, and its limit on them, for each code object.
     forward.__code__ = forward.__code__.replace()
@@ -72,11 +80,13 @@ def _new_class(original: type[torch.nn.Module], for_models: bool) -> type[torch.
     def reduce(self: torch.nn.Module, protocol: int) -> Any:
         return new_fused_module, (original, for_models), self.__getstate__()
 
-    names = {
+    names: dict[str, object] = {
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
     }
+    if becomes := getattr(original, "cls_to_become", None):  # a lazy module, at its first call
+        names["cls_to_become"] = fused_class(becomes, for_models=for_models)
     made = types.new_class(
         original.__name__,
         (original,),

@@ -5,6 +5,7 @@ nothing of it, as each region is lowered for the sizes that it meets.
 """
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,8 +27,11 @@ _PURE_MODULES = ("_operator", "operator", "math", "builtins")
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any
+    module: fx.GraphModule, example_inputs: Sequence[Any], **given: Any
 ) -> Callable[..., Any]:
+    if unknown := given.get("options"):
+        message = f"the backend mps_ops has no options, and ignores {', '.join(map(repr, unknown))}"
+        warnings.warn(message, stacklevel=1)
     graph = list(module.graph.nodes)
     examples = {Ref(slot): private_torch.example_value(node) for slot, node in enumerate(graph)}
     if not any(map(is_ours, leaves(Tensor, list(examples.values())))):

@@ -1,7 +1,7 @@
 """A lowered graph, ready to call: its schedule, its in-place updates, and its place in autograd."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,13 @@ class Compiled:
         updates: Mapping[Input, Node] | None = None,
         *,
         keeps_products: bool = False,
+        pinned: Container[Node] | None = None,
     ) -> None:
-        """Backward recomputes all, unless it `keeps_products` and what feeds them."""
+        """Backward recomputes all, unless it `keeps_products` and what feeds them.
+
+        With `pinned`, it saves a copy of any other input or result, which the program may change.
+        """
+        self.pinned = pinned
         self.inputs, self.updates, self.keeps_products = inputs, updates or {}, keeps_products
         self.results = list(dict.fromkeys(each.base for each in outputs if each.base not in inputs))
         self.updated = [inputs.index(each) for each in self.updates]
@@ -113,7 +118,9 @@ class _Training:
             each for each in nodes.ancestry(grads, available.__contains__) if each in available
         ]
         self._stand_ins = {each: kept_by_value.get(each, each) for each in needed}
-        self.saved = list(dict.fromkeys(self._stand_ins.values()))
+        self._originals = list(dict.fromkeys(self._stand_ins.values()))
+        self.saved = [self._safe_to_save(node) for node in self._originals]
+        self.live |= autodiff.dependents(self.wanted, self.saved)
 
         # Autograd must see an update that it has a part in. The kernel can make any other.
         self._copied = {
@@ -128,6 +135,12 @@ class _Training:
         self.schedule = Schedule(inputs, [*self.results, *writes])
         self._slots = {node: slot for slot, node in enumerate([*inputs, *self.results])}
         self._backwards: Bounded[Any, tuple[Compiled, list[int]]] = Bounded(_BACKWARD_VARIANTS)
+
+    def _safe_to_save(self, node: Node) -> Node:
+        compiled = self._compiled
+        is_exposed = node in compiled.inputs or node in compiled.results
+        is_safe = compiled.pinned is None or not is_exposed or node in compiled.pinned
+        return node if is_safe else nodes.copy(node)
 
     def _worth_keeping(self, roots: list[Node]) -> list[Node]:
         """Not a plain result, which its receiver may well change in place."""
@@ -150,19 +163,7 @@ class _Training:
         return values[len(tensors) :]
 
     def to_save(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """A model's small buffers are copied: running statistics may move on before backward."""
-
-        def is_buffer(node: Node, tensor: Tensor) -> bool:
-            is_fixed = isinstance(node, Input) and node not in self.live
-            return (
-                is_fixed
-                and node.rank <= 1
-                and type(tensor) is Tensor
-                and self._compiled.keeps_products
-            )
-
-        pairs = ((each, values[self._slots[each]]) for each in self.saved)
-        return [tensor.clone() if is_buffer(node, tensor) else tensor for node, tensor in pairs]
+        return [values[self._slots[node]] for node in self.saved]
 
     def backward(
         self, saved: Sequence[Tensor], grads: Sequence[Tensor | None], floats: Sequence[float]
@@ -172,7 +173,7 @@ class _Training:
             entry = self._backwards.put(key, self._differentiate(grads))
         compiled, slots = entry
         # A hook may hand a saved tensor back in another layout.
-        tensors = [_laid_out(each, node) for each, node in zip(saved, self.saved, strict=True)]
+        tensors = [_laid_out(each, node) for each, node in zip(saved, self._originals, strict=True)]
         present = [each for each in grads if each is not None]
         is_mapped = private_torch.transform_is_active() or any(
             map(private_torch.is_batched, present)
@@ -186,7 +187,7 @@ class _Training:
         seeds = {node: Input.like(grad) for node, grad in pairs if grad is not None}
         found = zip(self.wanted, autodiff.gradients(seeds, self.wanted), strict=True)
         present = {node: grad for node, grad in found if grad is not None}
-        saved = {each: Input.like(each) for each in self.saved}
+        saved = {each: Input.like(each) for each in self._originals}
         outputs = as_gradients_of(list(present), list(present.values()))
         copies = nodes.rebuilt(
             outputs, {node: saved[kept] for node, kept in self._stand_ins.items()}

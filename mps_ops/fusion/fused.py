@@ -1,17 +1,17 @@
 """Calls a function through its recordings. It finds the right one, or makes it."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, device, dtype, is_grad_enabled
 
-from mps_ops.fusion import tracer
+from mps_ops.fusion import allowlist, arguments, checkpointing, tracer
 from mps_ops.fusion.calls import is_ours
+from mps_ops.fusion.guards import Guards
 from mps_ops.fusion.lowering.rules import Options
-from mps_ops.fusion.placeholders import DependsOnData, Untraceable, is_tracing
-from mps_ops.fusion.recording import Recording, record
+from mps_ops.fusion.recording import Inputs, Recording, record
 from mps_ops.fusion.region import (
     NO_SIGNATURE,
     PLAIN_TENSORS,
@@ -19,19 +19,19 @@ from mps_ops.fusion.region import (
     ambient_modes,
     signature_of,
 )
-from mps_ops.fusion.state import Snapshot
 from mps_ops.runtime import private_torch, settings, tracing
 from mps_ops.runtime.bounded import Bounded
 
-_STATES_KEPT = 4  # training and eval, say
+_STATES_KEPT = 8  # training and eval, say
+_MOST_FAILURES_IN_A_ROW = 4
 _CONSTANT_BYTES_KEPT = 2**26
-_SIMPLE = {*PLAIN_TENSORS, float, int, bool, str, type(None), torch.dtype, torch.device}
+_SIMPLE = {*PLAIN_TENSORS, float, int, bool, str, type(None), dtype, device}
 
 Replay = Callable[[Sequence[Any]], Any]
 
 
 class _Entry(NamedTuple):
-    replay: Replay | str  # or why the function itself must run, which is "" if that is no fallback
+    replay: Replay | str  # or why the function itself must run
     context: object = None  # the arguments' layout, and the modes
     is_like: Callable[..., bool] | None = None  # quicker than a signature
 
@@ -39,37 +39,59 @@ class _Entry(NamedTuple):
 class _State:
     """All that is known of the function for one state of Python."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, guards: Guards) -> None:
+        self.guards, self.check = guards, guards.compile()
         self.entries: Bounded[Any, _Entry] = Bounded(SIGNATURES_KEPT)
         self.recordings: Bounded[Any, Recording | str] = Bounded(SIGNATURES_KEPT)
         self._latest = _Entry("")
 
-    def find(self, layout: Any, values: Sequence[Any]) -> Replay | str | None:
+    def find(self, form: object, values: Sequence[Any]) -> Replay | str | None:
         replay, context, is_like = self._latest
-        if is_like and context == (layout, ambient_modes()) and is_like(*values):
+        if is_like and context == (form, ambient_modes()) and is_like(*values):
             return replay
         try:
-            entry = self.entries.get(_key_of(layout, values))
+            entry = self.entries.get(_key_of(form, values))
         except NO_SIGNATURE:
-            return None
+            return "an argument has no strides, or no hash"
         self._latest = entry or self._latest
         return entry and entry.replay
 
-    def make_room_for(self, recording: Recording | str) -> None:
+    def recording_for(self, form: object, values: Sequence[Any]) -> Recording | str | None:
+        keys = _recording_keys(form, values).values()
+        return next((self.recordings[key] for key in keys if key in self.recordings), None)
+
+    def add(self, recording: Recording | str, form: object, values: Sequence[Any]) -> None:
+        reads = True, False
+        if not isinstance(recording, str):
+            reads = recording.reads_sizes, recording.reads_floats
+            self._make_room_for(recording)
+        self.recordings.put(_recording_keys(form, values)[reads], recording)
+
+    def _make_room_for(self, recording: Recording) -> None:
         """A function that builds a mask has a new one for each size."""
-        kept = [
-            each for each in (*self.recordings.values(), recording) if not isinstance(each, str)
-        ]
-        constants = {id(tensor): tensor.nbytes for each in kept for tensor in each.constants}
-        if sum(constants.values()) > _CONSTANT_BYTES_KEPT:
+        kept = [old for old in self.recordings.values() if not isinstance(old, str)]
+        sizes = {id(tensor): tensor.nbytes for r in (*kept, recording) for tensor in r.constants}
+        if sum(sizes.values()) > _CONSTANT_BYTES_KEPT:
             self.recordings.clear()
             self.entries.clear()
 
-    def keep(self, replay: Replay | str, layout: Any, values: Sequence[Any]) -> None:
-        is_like = None if _ties(values) else private_torch.likeness_check(values)
-        entry = _Entry(replay, (layout, ambient_modes()), is_like)
-        self._latest = self.entries.put(_key_of(layout, values), entry)
+    def replay_of(
+        self, recording: Recording | str, form: object, values: Sequence[Any]
+    ) -> Replay | str:
+        replay = recording if isinstance(recording, str) else _replay_of(recording, values)
+        if isinstance(recording, str) or not recording.reads_floats:
+            is_like = None if _ties(values) else private_torch.likeness_check(values)
+            entry = _Entry(replay, (form, ambient_modes()), is_like)
+            self._latest = self.entries.put(_key_of(form, values), entry)
+        return replay
+
+
+class _Choice(NamedTuple):
+    """How one call runs."""
+
+    replay: Replay | str
+    state: _State | None = None
+    tensors: tuple[Tensor, ...] = ()  # those that the state's guards fetched
 
 
 class Recordings:
@@ -79,157 +101,165 @@ class Recordings:
         self.owner = owner
         self._label, self._options = label, options
         self._states: list[_State] = []
+        self._failures_in_a_row = 0
         self._lock = threading.RLock()
 
     def __reduce__(self) -> Any:
         return type(None), ()
 
-    def call(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """Each step up to the replay is paid for by every call."""
-        if is_tracing() or private_torch.jit_is_tracing():
-            return function(*args, **kwargs)
-        leaves, layout = args, None
-        if kwargs or not _SIMPLE.issuperset(map(type, args)):
-            flat, layout = private_torch.flatten((args, kwargs))
-            leaves = tuple(flat)
+    def call(self, roots: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`roots` is the function, and then its `self` if it has one.
+
+        Every call pays for each step up to the replay.
+        """
+        if private_torch.jit_is_tracing():
+            return roots[0](*roots[1:], *args, **kwargs)
+        is_usual = not (
+            kwargs
+            or not _SIMPLE.issuperset(map(type, args))
+            or private_torch.modes_intervene()
+            or (is_grad_enabled() and private_torch.saved_tensor_hooks(False))
+        )
         replay: Replay | str | None = None
-        if private_torch.transform_is_active():
-            replay = "torch.func or forward-mode AD is active" * any(map(is_ours, leaves))
-        for state in self._states:
-            if replay is None and state.snapshot.holds():
-                fetchers = state.snapshot.fetchers
-                values = leaves + tuple([fetch() for fetch in fetchers]) if fetchers else leaves
-                replay = state.find(layout, values)
+        for state in self._states if is_usual else ():
+            if (tensors := state.check(roots)) is not None:
+                values = args + tensors
+                if (replay := state.find(None, values)) is not None:
+                    self._failures_in_a_row = 0
+                    break
         if replay is None:
-            with self._lock:
-                replay, values = self._make(function, leaves, layout)
+            inputs = _inputs_of(roots, args, kwargs)
+            replay, _, tensors = self._choose_as_before(inputs)
+            values = inputs.leaves + tensors
         if not isinstance(replay, str):
             return replay(values)
-        result = function(*args, **kwargs)  # first, so that bad arguments get stock's own error
-        if replay and not self._options.for_models:
+        # The function runs first, so that bad arguments get stock's own error.
+        result = roots[0](*roots[1:], *args, **kwargs)
+        is_fallback = replay and not self._options.for_models
+        if is_fallback and any(map(is_ours, (*values, *arguments.flatten(result)[0]))):
             tracing.report_fallback(self._label, replay)
         return result
 
-    def _make(
-        self, function: Callable[..., Any], leaves: Sequence[Any], layout: Any
-    ) -> tuple[Replay | str, tuple[Any, ...]]:
-        """And the values for it."""
-        objects = [
-            each for each in leaves if type(each) not in _SIMPLE and not isinstance(each, Tensor)
-        ]
-        if objects and self._options.for_models:
-            return f"it is given a {type(objects[0]).__name__}", ()
-        snapshot = Snapshot([function, *objects])
-        state_tensors = [fetch() for fetch in snapshot.fetchers]
-        values = *leaves, *state_tensors
-        try:
-            key = _key_of(layout, values)
-            hash(key)
-        except NO_SIGNATURE:
-            return "an argument has no strides, or no hash" * any(map(is_ours, values)), ()
-        state = next((each for each in self._states if each.snapshot.is_like(snapshot)), None)
+    def _choose_as_before(self, inputs: Inputs) -> _Choice:
+        """In a checkpoint's recomputation, repeats the choice of its forward pass."""
+        hooks = private_torch.saved_tensor_hooks(False) if is_grad_enabled() else None
+        if hooks is None:
+            return self._choose(inputs)
+        if (earlier := checkpointing.earlier_choice(hooks[0], self)) is not None:
+            return _repeated(*earlier, inputs) or self._choose(inputs)
+        choice = self._choose(inputs)
+        # Weak references, since such a tensor's graph may hold the checkpoint.
+        held = choice._replace(tensors=()), list(map(weakref.ref, choice.tensors))
+        checkpointing.note_choice(hooks[0], self, held)
+        return choice
+
+    def _choose(self, inputs: Inputs) -> _Choice:
+        if reason := private_torch.intervening_mode():
+            return _Choice(reason)
+        with_axes = [leaf for leaf in inputs.leaves if isinstance(leaf, Tensor) and leaf.dim()]
+        if with_axes and not any(map(is_ours, with_axes)):
+            return _Choice("")
+        with self._lock:
+            for state in self._states:
+                tensors = state.check(inputs.roots)
+                if tensors is not None and (found := _look_up(state, inputs, tensors)):
+                    self._failures_in_a_row = 0
+                    return found
+            return self._record(inputs)
+
+    def _record(self, inputs: Inputs) -> _Choice:
+        recording, guards, tensors, *_ = record(inputs, self._options)
+        if isinstance(recording, str):
+            if self._options.for_models:
+                message = f"{self._label} runs its own forward: {recording}"
+                settings.debug(settings.LAUNCHES, message)
+            guards, tensors = self._guards_for_failure(guards, tensors)
+        else:
+            self._failures_in_a_row = 0
+        state = next((state for state in self._states if state.guards.is_like(guards)), None)
         if state is None:
-            state = _State(snapshot)
+            state = _State(guards)
             self._states = [state, *self._states[: _STATES_KEPT - 1]]
-
-        # A recording serves other sizes, and other floats, unless the function read them.
-        outline = layout, _outline(values)
-        floats = tuple(repr(each) for each in leaves if type(each) is float)
-        keys = {
-            (by_size, by_floats): (outline, key if by_size else None, floats if by_floats else None)
-            for by_size in (False, True)
-            for by_floats in (False, True)
-        }
-        found = next(
-            (state.recordings[each] for each in keys.values() if each in state.recordings), None
-        )
-        if found is None:
-            found = self._record(function, leaves, layout, state_tensors, snapshot)
-            reads = (
-                (True, False) if isinstance(found, str) else (found.reads_sizes, found.reads_floats)
-            )
-            state.make_room_for(found)
-            state.recordings.put(keys[reads], found)
-        snapshot.settle()
-        state.snapshot = snapshot
-        replay = found if isinstance(found, str) else _replay_of(found, values)
-        if isinstance(found, str) or not found.reads_floats:
-            state.keep(replay, layout, values)
-        return replay, values
-
-    def _record(
-        self,
-        function: Callable[..., Any],
-        leaves: Sequence[Any],
-        layout: Any,
-        state_tensors: list[Tensor],
-        snapshot: Snapshot,
-    ) -> Recording | str:
-        tensors = [each for each in (*leaves, *state_tensors) if isinstance(each, Tensor)]
-        if not any(
-            map(
-                is_ours,
-                [each for each in leaves if isinstance(each, Tensor) and each.dim()] or tensors,
-            )
-        ):
-            return ""
-
-        def on_leaves(*stand_ins: Any) -> Any:
-            if layout is None:
-                return function(*stand_ins)
-            args, kwargs = private_torch.unflatten(stand_ins, layout)
-            result = function(*args, **kwargs)
-            after, new_layout = private_torch.flatten((args, kwargs))
-            if new_layout != layout or any(
-                a is not b for a, b in zip(after, stand_ins, strict=True)
-            ):
-                raise Untraceable("it changes a list or a dictionary that it is given")
-            return result
-
+        form, values = _form_of(inputs), inputs.leaves + tensors
         try:
-            _require_plain(function, tensors, snapshot)
-            return record(on_leaves, leaves, state_tensors, snapshot, self._options)
-        except Untraceable as obstacle:
-            reason = str(obstacle)
-        except Exception as error:
-            if isinstance(error, DependsOnData) and not self._options.for_models:
-                raise
-            reason = f"tracing it raised {type(error).__name__}: {error}"
-        if self._options.for_models:
-            settings.debug(settings.LAUNCHES, f"{self._label} runs its own forward: {reason}")
-        return reason
+            state.add(recording, form, values)
+        except NO_SIGNATURE:
+            return _Choice("an argument has no strides, or no hash")
+        return _Choice(state.replay_of(recording, form, values), state, tensors)
+
+    def _guards_for_failure(
+        self, guards: Guards, tensors: tuple[Tensor, ...]
+    ) -> tuple[Guards, tuple[Tensor, ...]]:
+        """Gives up on a function that breaks its guards at every call, as a counter does."""
+        is_new = not any(state.guards.is_like(guards) for state in self._states)
+        self._failures_in_a_row += is_new
+        gives_up = is_new and self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW
+        return (Guards(), ()) if gives_up else (guards, tensors)
 
 
-def _require_plain(
-    function: Callable[..., Any], tensors: Sequence[Tensor], snapshot: Snapshot
-) -> None:
-    """A replay calls no module, so it would pass over hooks and patches."""
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TENSORS:
-            raise Untraceable(f"a tensor is a {type(tensor).__name__}")
-    for kind in snapshot.unwatchable:
-        raise Untraceable(f"it may read a {kind.__name__}, whose changes we cannot see")
-    root = getattr(function, "__self__", None)
-    for module in (each for each in snapshot.modules if each is not root):
-        if any(private_torch.hook_tables(module)) or any(private_torch.global_hook_tables()):
-            raise Untraceable(f"its {type(module).__name__} has a hook")
-        if "forward" in vars(module):
-            raise Untraceable(f"the forward of its {type(module).__name__} has been replaced")
+def _inputs_of(roots: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    places = [-1] * (len(roots) - 1)
+    if not kwargs and _SIMPLE.issuperset(map(type, args)):
+        return Inputs(args, None, roots, tuple(places))
+    leaves, layout = arguments.flatten((args, kwargs))
+    for place, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor) and not allowlist.is_immutable(leaf):
+            roots += (leaf,)
+            places.append(place)
+            leaves[place] = None
+    return Inputs(tuple(leaves), layout, roots, tuple(places))
 
 
-def _key_of(layout: Any, values: Sequence[Any]) -> tuple[Any, ...]:
-    return layout, signature_of(values), _ties(values)
+def _form_of(inputs: Inputs) -> object:
+    """Returns what a trace depends on besides the guards and the values. It is usually None."""
+    default_device = private_torch.default_device()
+    if inputs.layout is None and default_device is None:
+        return None
+    return inputs.layout, inputs.places, default_device
+
+
+def _look_up(state: _State, inputs: Inputs, tensors: tuple[Tensor, ...]) -> _Choice | None:
+    form, values = _form_of(inputs), inputs.leaves + tensors
+    replay = state.find(form, values)
+    if replay is None and (recording := state.recording_for(form, values)) is not None:
+        replay = state.replay_of(recording, form, values)
+    return None if replay is None else _Choice(replay, state, tensors)
+
+
+def _repeated(
+    choice: _Choice, fetched: list[weakref.ref[Tensor]], inputs: Inputs
+) -> _Choice | None:
+    """Makes the same choice again, on the same tensors if its guards no longer hold."""
+    if choice.state is None or isinstance(choice.replay, str):
+        return choice
+    tensors = choice.state.check(inputs.roots)
+    if tensors is None:
+        tensors = tuple(tensor for ref in fetched if (tensor := ref()) is not None)
+    return _look_up(choice.state, inputs, tensors) if len(tensors) == len(fetched) else None
+
+
+def _key_of(form: object, values: Sequence[Any]) -> tuple[Any, ...]:
+    return form, signature_of(values), _ties(values), *map(type, values)
+
+
+def _recording_keys(form: object, values: Sequence[Any]) -> dict[tuple[bool, bool], object]:
+    """A recording serves other sizes, and other floats, unless the function read them."""
+    outline, sizes = (form, _outline(values)), _key_of(form, values)
+    floats = tuple(repr(value) for value in values if type(value) is float)
+    return {
+        (by_size, by_floats): (outline, sizes if by_size else None, floats if by_floats else None)
+        for by_size in (False, True)
+        for by_floats in (False, True)
+    }
 
 
 def _ties(values: Sequence[Any]) -> tuple[tuple[int, int], ...]:
     """Which of the tensors are one and the same. A trace cannot tell those apart."""
     firsts: dict[int, int] = {}
     pairs = (
-        (firsts.setdefault(id(each), i), i)
-        for i, each in enumerate(values)
-        if isinstance(each, Tensor)
+        (firsts.setdefault(id(value), i), i)
+        for i, value in enumerate(values)
+        if isinstance(value, Tensor)
     )
     return tuple(pair for pair in pairs if pair[0] != pair[1])
 
@@ -237,10 +267,10 @@ def _ties(values: Sequence[Any]) -> tuple[tuple[int, int], ...]:
 def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
     """The signature less the sizes."""
     described = [
-        (type(each), each.dim(), each.dtype, each.device, each.requires_grad)
-        if isinstance(each, Tensor)
-        else signature_of([each])
-        for each in values
+        (type(value), value.dim(), value.dtype, value.device, value.requires_grad)
+        if type(value) in PLAIN_TENSORS
+        else signature_of([value])
+        for value in values
     ]
     return ambient_modes(), _ties(values), *described
 

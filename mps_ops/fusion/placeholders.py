@@ -2,7 +2,9 @@
 
 import operator
 import threading
+import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -37,16 +39,29 @@ class DependsOnData(RuntimeError):
         )
 
 
-class Placeholder(torch.Tensor):
-    """It has a shape, strides, a dtype and a device, but no values."""
+@dataclass
+class Traced:
+    """What the tracer knows of a placeholder. Its own attributes are the function's to use."""
 
     tracer: "Tracer"
     ref: Ref
+    kind: type  # of the value that it stands for
+    value: float | None = None  # a float's, unless it came from a tensor
+
+
+def state_of(placeholder: object) -> Traced:
+    state: Traced = object.__getattribute__(placeholder, "__dict__")["state"]
+    return state
+
+
+class Placeholder(torch.Tensor):
+    """It has a shape, strides, a dtype and a device, but no values."""
+
     __torch_function__ = private_torch.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def like(
-        cls, model: Any, tracer: "Tracer", ref: Ref, device: torch.device, requires_grad: bool
+        cls, model: Any, state: Traced, device: torch.device, requires_grad: bool
     ) -> "Placeholder":
         strides = model.stride() if isinstance(model, torch.Tensor) else model.strides
         made: Placeholder = private_torch.tensor_without_data(
@@ -58,8 +73,19 @@ class Placeholder(torch.Tensor):
             requires_grad=requires_grad
             and (model.dtype.is_floating_point or model.dtype.is_complex),
         )
-        made.tracer, made.ref = tracer, ref
+        object.__setattr__(made, "state", state)
         return made
+
+    def __getattribute__(self, name: str) -> Any:
+        """A real tensor may have attributes of its own, and anyone may add a method to Tensor."""
+        member = getattr(torch.Tensor, name, _MISSING)
+        is_foreign = member is _MISSING or name == "__dict__" or _is_patched(member)
+        if is_foreign and is_tracing():
+            raise Untraceable(f"it reads a tensor's .{name}")
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise Untraceable(f"it sets a tensor's .{name}")
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
@@ -68,27 +94,36 @@ class Placeholder(torch.Tensor):
         raise RuntimeError(KEPT_FROM_A_TRACE)
 
 
+_MISSING = object()
+
+
+def _is_patched(member: object) -> bool:
+    function = member.fget if isinstance(member, property) else member
+    if not isinstance(function, types.FunctionType):
+        return False
+    return not function.__globals__.get("__name__", "").startswith("torch.")
+
+
 class Number:
     """A float that may differ in the next call. If its value is read, the trace is tied to it."""
 
-    def __init__(self, tracer: "Tracer", ref: Ref, value: float | None) -> None:
-        """It has no value if it came from a tensor."""
-        self.tracer, self.ref, self.value = tracer, ref, value
+    def __init__(self, state: Traced) -> None:
+        self.state = state
 
     __class__ = property(lambda self: float)
 
     @classmethod
     def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """It lets torch's argument parsers take one. The tracer, which is a mode, comes first."""
         raise RuntimeError(KEPT_FROM_A_TRACE)
 
     def __float__(self) -> float:
-        if self.value is None:
+        if self.state.value is None:
             raise DependsOnData(".item()")
-        self.tracer.reads_floats = True
-        return self.value
+        self.state.tracer.reads_floats = True
+        return self.state.value
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(float, name):
@@ -104,7 +139,8 @@ def _arithmetic(function: Callable[..., Any], is_reflected: bool = False) -> Cal
     def method(self: Number, *others: Any) -> Any:
         if not all(isinstance(each, int | float) for each in others):
             return NotImplemented
-        return self.tracer.calculate(function, (*others, self) if is_reflected else (self, *others))
+        operands = (*others, self) if is_reflected else (self, *others)
+        return self.state.tracer.calculate(function, operands)
 
     return method
 

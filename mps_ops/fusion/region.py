@@ -10,9 +10,11 @@ from torch import Tensor, is_grad_enabled
 
 from mps_ops.fusion.calls import Call, Ref, autocast_dtype, float_node, is_ours, node_for
 from mps_ops.fusion.compiled import Compiled
+from mps_ops.fusion.graph import autodiff
 from mps_ops.fusion.graph.nodes import Input, Node, Scalar, Unfusable
 from mps_ops.fusion.lowering import Lowering
 from mps_ops.fusion.lowering.rules import Options
+from mps_ops.fusion.saving import saved_by_eager
 from mps_ops.fusion.trees import leaves, mapped
 from mps_ops.runtime import private_torch, tracing
 from mps_ops.runtime.bounded import Bounded
@@ -113,22 +115,28 @@ class Region:
         tensors = [place for place, each in enumerate(known) if isinstance(each, Input)]
 
         lowering = Lowering(self._options, autocast_dtype())
+        lowered = []
         for call in self._calls:
-            known.append(lowering.call(call.function, *call.arguments(known)))
+            args, kwargs = mapped(Node, lowering.memory.current, call.arguments(known))
+            known.append(lowering.call(call.function, args, kwargs))
+            lowered.append((call, args, known[-1]))
         results = mapped(
             Node, lowering.memory.as_output, [known[each.slot] for each in self._outputs]
         )
         outputs = leaves(Node, results)
         if not tensors or any(isinstance(each.base, Scalar) for each in outputs):
             raise Unfusable("a result is on the CPU")
+        records = is_grad_enabled() and any(values[place].requires_grad for place in tensors)
+        needs = [records and values[place].requires_grad for place in tensors]
+        wanted = [known[place] for place in itertools.compress(tensors, needs)]
         compiled = Compiled(
             [known[place] for place in tensors],
             outputs,
             lowering.memory.updated_inputs,
             keeps_products=self._options.for_models,
+            pinned=_pinned(lowered, wanted) if self._options.for_models else None,
         )
-        records = is_grad_enabled() and any(values[place].requires_grad for place in tensors)
-        compiled.prepare([records and values[place].requires_grad for place in tensors])
+        compiled.prepare(needs)
         return self._runner(compiled, records, tensors, floats, results, len(values))
 
     def _runner(
@@ -157,6 +165,19 @@ class Region:
             return found if is_flat else mapped(Node, lambda _: next(remaining), results)
 
         return runner
+
+
+def _pinned(lowered: Sequence[tuple[Call, Any, Any]], wanted: Sequence[Node]) -> set[Node]:
+    """Returns the tensors that eager code could not change before backward either."""
+    if not wanted:
+        return set()
+    live = autodiff.dependents(wanted, leaves(Node, [result for *_, result in lowered]))
+    return {
+        node.base
+        for call, args, result in lowered
+        if not call.may_change_tensors or call.name == "batch_norm"
+        for node in saved_by_eager(call.name, args, result, live)
+    }
 
 
 def _may_overlap(first: Tensor, second: Tensor) -> bool:

@@ -1,7 +1,10 @@
 """Runs a function on placeholders, and records the calls that it makes. Nothing is computed."""
 
+import contextlib
 import operator
+import types
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -27,9 +30,13 @@ from mps_ops.fusion.placeholders import (
     DependsOnData,
     Number,
     Placeholder,
+    Traced,
     Untraceable,
     is_number,
+    state_of,
 )
+from mps_ops.fusion.proxy import Proxy
+from mps_ops.fusion.region import PLAIN_TENSORS
 from mps_ops.fusion.trees import leaves, mapped
 from mps_ops.runtime import private_torch
 
@@ -43,8 +50,6 @@ _READS_DATA = """__bool__ __int__ __index__ __float__ __contains__ is_nonzero eq
     numpy __array__""".split()
 _CHANGES_MORE_THAN_VALUES = """squeeze_ unsqueeze_ transpose_ swapaxes_ swapdims_ t_ resize_
     resize_as_ as_strided_ set_ requires_grad_ detach_ register_hook retain_grad backward""".split()
-_DRAWS = """rand normal uniform bernoulli dropout multinomial poisson exponential geometric cauchy
-    gamma binomial gumbel rrelu""".split()
 _GIVES_VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}
 
 
@@ -59,50 +64,98 @@ def modes() -> tuple[bool, torch.dtype | None]:
     return torch.is_grad_enabled(), autocast_dtype()
 
 
+class _NotConstant(Exception):
+    pass
+
+
+class _OnlyConstants(private_torch.DispatchMode):
+    """Stops a call before it draws random numbers, or runs an operator that is not torch's."""
+
+    def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+            raise _NotConstant
+        return op(*args, **kwargs or {})
+
+
 class Tracer(TorchFunctionMode):
-    def __init__(self, options: Options, known: Sequence[Any], *, allows_stock: bool) -> None:
-        """`known` are the function's inputs. Any other real tensor becomes a constant."""
+    def __init__(self, options: Options, leaves: Sequence[Any]) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.inputs = [Ref(slot) for slot in range(len(known))]
+        self.state_tensors: list[Tensor] = []  # those that it reads besides its arguments
         self.constants: list[Tensor] = []
-        self.reads_sizes = self.reads_floats = self.changes_modes = False
-        self._options, self._allows_stock = options, allows_stock
-        self._refs = {id(each): ref for each, ref in zip(known, self.inputs, strict=True)}
+        self.reads_sizes = self.reads_floats = self.changes_modes = self.formats_a_tensor = False
+        self._options, self._leaves = options, leaves
+        self._given = [Ref(slot) for slot in range(len(leaves))]
+        self._constant_refs: list[Ref] = []
+        self._placeholders_by_id: dict[int, Placeholder] = {}
+        self._refs: dict[int, Ref] = {}  # of the constants' clones
         self._folded: dict[int, Tensor] = {}  # made during the trace, out of no input
-        self._slot_count = len(known)
-        self._modes = modes()
-        self._sees_functions = torch.is_grad_enabled() and private_torch.forward_grad_is_enabled()
+        self._slot_count = len(leaves)
+        self._first_modes = self._modes = modes()
         self._fake_mode: Any = None
 
-    def placeholder_for(self, value: Any, ref: Ref) -> Any:
-        if isinstance(value, Tensor):
-            return Placeholder.like(value, self, ref, value.device, value.requires_grad)
-        return Number(self, ref, value) if type(value) is float else value
+    def close(self) -> None:
+        """Placeholders and the tracer form cycles, which must not keep real tensors alive."""
+        self._leaves, self.state_tensors, self._folded = (), [], {}
+
+    @property
+    def inputs(self) -> list[Ref]:
+        return [*self._given, *self._constant_refs]
+
+    @property
+    def modes_have_changed(self) -> bool:
+        return modes() != self._first_modes
+
+    def paused(self) -> AbstractContextManager[object]:
+        return private_torch.without_top_function_mode()
+
+    def arguments(self) -> list[Any]:
+        return list(map(self._placeholder_for, self._leaves, self._given))
+
+    def state_tensor(self, tensor: Tensor) -> Placeholder:
+        """Adds an input, even for a tensor that the function already has under another name."""
+        self._given.append(self._new_ref())
+        self.state_tensors.append(tensor)
+        with private_torch.without_function_modes():
+            placeholder: Placeholder = self._placeholder_for(tensor, self._given[-1])
+        return placeholder
+
+    def _placeholder_for(self, value: Any, ref: Ref) -> Any:
+        if type(value) is float:
+            return Number(Traced(self, ref, float, value))
+        if not isinstance(value, Tensor):
+            return value
+        if type(value) not in PLAIN_TENSORS:
+            raise Untraceable(f"a tensor is a {type(value).__name__}")
+        if id(value) not in self._placeholders_by_id:  # so that `x is y` holds as it would
+            state = Traced(self, ref, type(value))
+            made = Placeholder.like(value, state, value.device, value.requires_grad)
+            self._placeholders_by_id[id(value)] = made
+        return self._placeholders_by_id[id(value)]
 
     def ref_of(self, value: Any) -> Ref:
         if type(value) in (Placeholder, Number):
-            if value.tracer is not self:
+            if state_of(value).tracer is not self:
                 raise RuntimeError(KEPT_FROM_A_TRACE)
-            return value.ref  # type: ignore[no-any-return]
-        if id(value) not in self._refs:
-            self._refs[id(value)] = self._new_ref()
-            self.inputs.append(self._refs[id(value)])
+            return state_of(value).ref
+        if id(value) not in self._folded:
+            raise Untraceable("it has a tensor whose origin we did not see")
+        if id(value) not in self._refs:  # each call makes its own, which it may change or return
+            self._constant_refs.append(self._new_ref())
             self.constants.append(value)
-            if id(value) in self._folded:  # each call makes its own, which it may change or return
-                role = Role.FUSABLE if is_ours(value) and value.dtype in STORED_AS else Role.PYTHON
-                self._refs[id(value)] = self._record(Tensor.clone, (self.inputs[-1],), {}, role)
+            role = Role.FUSABLE if is_ours(value) and value.dtype in STORED_AS else Role.PYTHON
+            self._refs[id(value)] = self._record(Tensor.clone, self._constant_refs[-1:], {}, role)
         return self._refs[id(value)]
 
     def calculate(self, function: Callable[..., Any], operands: Sequence[Any]) -> Number:
-        values = [each.value if is_number(each) else each for each in operands]
+        values = [state_of(each).value if is_number(each) else each for each in operands]
         value = None if None in values else function(*values)
         if value is not None and type(value) is not float:
             raise Untraceable(f"its arithmetic on floats gives a {type(value).__name__}")
-        return Number(self, self._record(function, operands, {}, Role.PYTHON), value)
+        return Number(Traced(self, self._record(function, operands, {}, Role.PYTHON), float, value))
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, function: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
         if name == "__get__":
@@ -111,31 +164,35 @@ class Tracer(TorchFunctionMode):
         if name in _READS_SIZES or name in _READS_THE_REST:
             self.reads_sizes |= name in _READS_SIZES
             return function(*args, **kwargs)
+        if leaves((Proxy, types.FunctionType, types.MethodType), (args, kwargs)):
+            raise Untraceable(f"it gives {name} an object that we cannot record")
         if self._is_constant(name, args, kwargs):
-            return self._fold(function, args, kwargs)
+            with contextlib.suppress(_NotConstant):
+                return self._fold(function, args, kwargs)
         if name in _READS_DATA:
             raise DependsOnData(f"{name.strip('_')}()")
         if name in ("__repr__", "__format__"):
+            if self._options.for_models:
+                raise Untraceable("it formats a tensor")
+            self.formats_a_tensor = True
             return f"traced tensor of {args[0].dtype}"
-        if name == "__set__":
-            raise Untraceable(f"it sets a tensor's .{function.__self__.__name__}")
         if function is getattr and name not in _GIVES_VIEWS:
             raise Untraceable(f"it reads a tensor's .{name}")
-        if self._sees_functions and not private_torch.forward_grad_is_enabled():
-            raise Untraceable("it calls an autograd.Function")
         self.note_modes()
-        self.reads_sizes |= name == "squeeze"  # its result's rank follows from them
+        # The sizes decide the rank of a squeeze, and the strides whether there is a copy.
+        self.reads_sizes |= name in ("squeeze", "contiguous") or "memory_format" in kwargs
         return self._trace(function, args, kwargs)
 
     def _is_constant(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         values = leaves(_VALUES, (args, kwargs))
         is_fixed = all(id(each) in self._folded and id(each) not in self._refs for each in values)
         is_special = kwargs.get("requires_grad") or name in _CHANGES_MORE_THAN_VALUES
-        return is_fixed and not is_special and not any(word in name for word in _DRAWS)
+        return is_fixed and not is_special
 
     def _fold(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """A table of positions, say. It is real, so the function may cache it."""
-        result = function(*args, **kwargs)
+        with _OnlyConstants():
+            result = function(*args, **kwargs)
         self._folded.update((id(each), each) for each in leaves(Tensor, result))
         return result
 
@@ -158,11 +215,12 @@ class Tracer(TorchFunctionMode):
             result = self._lowered(function, args, kwargs)
             role, reason = Role.FUSABLE, None
         except Unfusable as obstacle:
-            if not self._allows_stock:
+            if self._options.for_models:
                 raise Untraceable(f"{name}: {obstacle}") from None
             if name == "item" and tensors[0].is_floating_point():
                 why = device and "it waits for the GPU"
-                return Number(self, self._record(function, args, kwargs, Role.STOCK, why), None)
+                ref = self._record(function, args, kwargs, Role.STOCK, why)
+                return Number(Traced(self, ref, float))
             result = self._on_fakes(function, args, kwargs)
             made = leaves(Tensor, result)
             is_a_view = made and all(map(private_torch.is_view, made)) and not name.endswith("_")
@@ -174,16 +232,22 @@ class Tracer(TorchFunctionMode):
             self._require_no_twin(tensors[:1])
         is_cut_off = name == "detach" or name.endswith("_like") or name.startswith("new_")
         requires_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        return self._placeholders(result, ref, device, requires_grad and not is_cut_off)
+        if type(result) is not Placeholder:
+            return self._placeholders(result, ref, device, requires_grad and not is_cut_off)
+        if requires_grad and not result.requires_grad:
+            return self._placeholders(result, ref, device, requires_grad)
+        state_of(result).ref = ref  # as in `x.float() is x`
+        return result
 
     def _lowered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The call on its own, for the sake of its results' shapes."""
+        """Lowers the call on its own for its results' shapes. It may return an argument."""
         tensors = leaves(Tensor, (args, kwargs))
         if not any(map(is_ours, tensors)):
             raise Unfusable("it makes a tensor out of none on the GPU")
         nodes = {id(each): node_for(each) for each in tensors}
         given = mapped(_VALUES, lambda each: nodes.get(id(each)) or float_node(), (args, kwargs))
-        return Lowering(self._options, autocast_dtype()).call(function, *given)
+        result = Lowering(self._options, autocast_dtype()).call(function, *given)
+        return next((each for each in tensors if nodes[id(each)] is result), result)
 
     def _on_fakes(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Only stock knows what shapes it gives."""
@@ -196,7 +260,7 @@ class Tracer(TorchFunctionMode):
 
         def fake(value: Any) -> Any:
             if is_number(value):
-                return 1.0 if value.value is None else float(value)
+                return 1.0 if state_of(value).value is None else float(value)
             blank = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=value.device
             )
@@ -213,9 +277,8 @@ class Tracer(TorchFunctionMode):
 
     def _placeholders(self, result: Any, ref: Ref, device: Any, requires_grad: bool) -> Any:
         if isinstance(result, Node | Tensor):
-            return Placeholder.like(
-                result, self, ref, getattr(result, "device", device), requires_grad
-            )
+            device = getattr(result, "device", device)
+            return Placeholder.like(result, Traced(self, ref, Tensor), device, requires_grad)
         if not isinstance(result, tuple | list):
             if result is not None:
                 self.reads_sizes = True

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 
 def mapped(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
     """With each leaf of this type changed."""
@@ -10,7 +12,8 @@ def mapped(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
         return change(tree)
     if isinstance(tree, tuple | list):
         items = [mapped(kind, change, each) for each in tree]
-        if hasattr(tree, "n_fields"):  # one of torch.return_types
+        is_size = type(tree) is torch.Size and all(type(item) is int for item in items)
+        if is_size or hasattr(tree, "n_fields"):  # the latter is one of torch.return_types
             return type(tree)(items)
         return items if isinstance(tree, list) else tuple(items)
     if isinstance(tree, dict):

@@ -4,7 +4,7 @@ So parameters, ties, hooks, state_dict keys and optimizers all stay as they were
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from mps_ops.nn import eligibility, weight_layout
 from mps_ops.nn.modules import REPLACEMENTS
 from mps_ops.runtime import settings
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model")  # a module, or a pipeline whose `components` has some
 Skip = str | type[torch.nn.Module]
 
 
@@ -24,14 +24,14 @@ def convert(
 ) -> Model:
     """Puts the model's layers on our kernels, and fuses its small modules. In place; returns it.
 
-    `skip` takes module types and names, as in `named_modules()`. A skipped module keeps all that is
+    `skip` takes module types, and names or their last parts. A skipped module keeps all that is
     inside it. `channels_last` moves 2-D convolutions' weights to BHWC, and their outputs follow.
     """
-    _require_module("convert", model)
-    skipped = _skipped_modules(model, [skip] if isinstance(skip, str | type) else list(skip))
+    root = _root_of("convert", model)
+    skipped = _skipped_modules(root, [skip] if isinstance(skip, str | type) else list(skip))
     changed: Counter[str] = Counter()
     left: Counter[str] = Counter()
-    for name, module in model.named_modules():
+    for name, module in root.named_modules():
         kind = type(module).__name__
         is_layer = eligibility.is_layer(module)
         if eligibility.reads_its_layers_weights(module):
@@ -48,7 +48,7 @@ def convert(
         )
         settings.debug(settings.LAUNCHES, f"convert: {name or 'the model'} ({kind}): {outcome}")
     if channels_last:
-        weight_layout.move(module for module in model.modules() if id(module) not in skipped)
+        weight_layout.move(module for module in root.modules() if id(module) not in skipped)
     why = " (MPS_OPS_DEBUG=1 says why)" * bool(left)
     settings.log.info("converted %s; left %s%s", _listed(changed), _listed(left), why)
     return model
@@ -73,9 +73,9 @@ def _listed(counts: Counter[str]) -> str:
 
 def revert(model: Model) -> Model:
     """Puts every converted module back on stock PyTorch, in place, and returns the model."""
-    _require_module("revert", model)
+    root = _root_of("revert", model)
     originals = {ours: stock for stock, ours in REPLACEMENTS.items()} | ORIGINAL_CLASSES
-    for module in model.modules():
+    for module in root.modules():
         kind = type(module)
         if kind in originals:
             module.__class__ = originals[kind]
@@ -88,9 +88,21 @@ def revert(model: Model) -> Model:
     return model
 
 
-def _require_module(function: str, model: object) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}")
+def _root_of(function: str, model: object) -> torch.nn.Module:
+    """A diffusers pipeline is no module, but lists those that it has."""
+    if isinstance(model, torch.nn.Module):
+        return model
+    components = getattr(model, "components", None)
+    if not isinstance(components, Mapping):
+        raise TypeError(
+            f"{function} takes a torch.nn.Module or a diffusers pipeline, "
+            f"not a {type(model).__name__}"
+        )
+    root = torch.nn.Module()
+    for name, component in components.items():
+        if isinstance(component, torch.nn.Module):
+            root.add_module(name, component)
+    return root
 
 
 def _skipped_modules(model: torch.nn.Module, skip: list[Skip]) -> set[int]:
@@ -103,6 +115,8 @@ def _skipped_modules(model: torch.nn.Module, skip: list[Skip]) -> set[int]:
             raise TypeError(f"convert: skip takes names and types, not {entry!r}")
         elif entry in named:
             roots.append(named[entry])
+        elif by_suffix := [module for name, module in named.items() if name.endswith(f".{entry}")]:
+            roots += by_suffix
         else:
             raise ValueError(f"convert: skip names {entry!r}, but the model has no such module")
     return {id(module) for root in roots for module in root.modules()}

@@ -32,13 +32,21 @@ def is_converted(module: nn.Module) -> bool:
 
 
 def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, tuple(REPLACEMENTS))
+    return isinstance(module, tuple(REPLACEMENTS)) and not _is_a_custom_norm(module)
+
+
+def _is_a_custom_norm(module: nn.Module) -> bool:
+    """As timm's are. Tools treat subclasses of the other layers by their exact types."""
+    is_a_norm = isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm)
+    return is_a_norm and not type(module).forward.__module__.startswith(("torch.", "mps_ops."))
 
 
 def is_block(module: nn.Module) -> bool:
     """Whether it has a forward that might be worth tracing."""
     if isinstance(module, nn.Sequential):
         return len(module) > 1
+    if _is_a_custom_norm(module):
+        return True
     return not _is_torchs(module) and type(module).forward is not nn.Module.forward
 
 

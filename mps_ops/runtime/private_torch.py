@@ -1,6 +1,8 @@
 """Every private name of torch's that the product uses, so that an upgrade breaks one file."""
 
 import functools
+import inspect
+import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -10,15 +12,19 @@ from torch import is_grad_enabled, is_inference_mode_enabled
 from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 nn_functions = torch._C._nn
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
-forward_grad_is_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled  # not in a Function
+saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+without_function_modes = torch._C.DisableTorchFunction
+without_top_function_mode = torch.overrides._pop_mode_temporarily
+_function_modes = torch.overrides._get_current_function_mode_stack
+_function_mode_count = torch._C._len_torch_function_stack
 no_torch_function = torch._C._disabled_torch_function_impl
 is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
@@ -33,6 +39,23 @@ _functorch_is_active = torch._C._are_functorch_transforms_active
 def transform_is_active() -> bool:
     """Whether torch.func or forward mode is at work. Both go on under no_grad."""
     return forward_ad._current_level >= 0 or _functorch_is_active()
+
+
+def modes_intervene() -> bool:
+    """Whether a transform or a torch function mode, such as a default device, is active."""
+    return forward_ad._current_level >= 0 or _functorch_is_active() or _function_mode_count() > 0
+
+
+def intervening_mode() -> str | None:
+    """Names what must see each of a function's calls, and so rules out a replay."""
+    if transform_is_active():
+        return "torch.func or forward-mode AD is active"
+    others = (mode for mode in _function_modes() if type(mode) is not DeviceContext)
+    return next((f"a {type(mode).__name__} is active" for mode in others), None)
+
+
+def default_device() -> torch.device | None:
+    return torch.get_default_device() if _function_mode_count() else None
 
 
 def without_dispatch_key(name: str) -> Callable[[], AbstractContextManager[None]]:
@@ -138,25 +161,43 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
-    return [
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    ]
+MEMBER_TABLES = "_parameters", "_buffers", "_modules"
+HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+GLOBAL_HOOKS = vars(torch.nn.modules.module)
+GLOBAL_HOOK_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
+MODULE_CALL_STEPS = "_compiled_call_impl", "_call_impl"
+module_call = torch.nn.Module._wrapped_call_impl
+module_inner_call = torch.nn.Module._call_impl
+
+OPERATOR_NAMESPACES = torch._ops._Ops, torch._ops._OpNamespace, type(torch._VF)
+_OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "special", "linalg", "fft")}
 
 
-def global_hook_tables() -> list[dict[int, Any]]:
-    names = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-    return [getattr(torch.nn.modules.module, f"_global_{name}") for name in names]
+def is_operator(value: object) -> bool:
+    """Whether a torch function mode sees each call of it."""
+    if type(value) is types.BuiltinFunctionType:
+        is_torchs = value.__qualname__.startswith("_VariableFunctionsClass.")
+        return is_torchs or value.__module__ in _OPERATOR_MODULES
+    return issubclass(type(value), OpOverload | OpOverloadPacket)
 
 
-def member_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    return [module._parameters, module._buffers, module._modules]
+class DispatchMode(TorchDispatchMode):
+    """Unlike its parent, it does not take seconds to import Dynamo at its first use."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
-MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+def checkpoint_frame(pack_hook: Any) -> tuple[object | None, bool]:
+    """Returns the checkpoint that has set this saved-tensor hook, and whether it is recomputing."""
+    hook = inspect.unwrap(pack_hook)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents, False
 
 
 def padding_for_pad(layer: torch.nn.Conv1d | torch.nn.Conv2d) -> list[int]:

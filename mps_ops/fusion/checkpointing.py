@@ -1,0 +1,35 @@
+"""Makes a checkpoint's recomputation take the path that its forward pass took.
+
+torch.utils.checkpoint pairs the tensors that the two passes save by their order alone. A fused call
+saves other tensors than the plain function does, so a cache that has filled in between, or a hook
+that has come or gone, must not change which of the two runs.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from mps_ops.runtime import private_torch
+
+# For each checkpoint, and each function in it, the choices of its calls in order.
+_choices: weakref.WeakKeyDictionary[object, dict[object, list[Any]]] = weakref.WeakKeyDictionary()
+# For each recomputation, known by its hook, those that are still to come.
+_remaining: weakref.WeakKeyDictionary[object, dict[object, Iterator[Any]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def earlier_choice(pack_hook: object, function: object) -> Any:
+    """Returns what this call chose in the forward pass, or None outside a recomputation."""
+    frame, is_recomputing = private_torch.checkpoint_frame(pack_hook)
+    if not is_recomputing:
+        return None
+    choices = _choices.get(frame, {}).get(function, ())
+    return next(_remaining.setdefault(pack_hook, {}).setdefault(function, iter(choices)), None)
+
+
+def note_choice(pack_hook: object, function: object, choice: object) -> None:
+    frame, is_recomputing = private_torch.checkpoint_frame(pack_hook)
+    if frame is not None and not is_recomputing:
+        _choices.setdefault(frame, defaultdict(list))[function].append(choice)
