@@ -151,6 +151,32 @@ def test_autocast_inside_the_graph():
     assert sum(each.op == "linear" for each in trace.launches) == 3
 
 
+def test_a_transform_inside_the_graph_is_no_fallback():
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    def function(x):
+        return associative_scan(torch.add, x.tanh(), 0, combine_mode="generic").tanh()
+
+    x = fenced(5, 4)
+    with mps_ops.trace() as trace:
+        assert_near(compiled(function)(x), exact(x).tanh().cumsum(0).tanh())
+    assert trace.launches
+    assert not trace.fallbacks
+
+
+def test_unknown_options_are_named():
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match="no options, and ignores 'max_autotune'"):
+        torch.compile(lambda x: x + 1, backend="mps_ops", options={"max_autotune": True})(fenced(3))
+
+
+def test_a_shape_stays_a_size():
+    torch.compiler.reset()
+    function = torch.compile(lambda x: (x * 2, x.tanh().shape), backend="mps_ops", dynamic=True)
+    shape = function(fenced(3, 5))[1]
+    assert (type(shape), shape) == (torch.Size, (3, 5))
+
+
 def test_on_the_cpu_nothing_changes():
     stock, x = Block(), torch.randn(2, 5, 8)
     assert torch.equal(compiled(stock)(x), stock(x))

@@ -73,6 +73,46 @@ def test_skip(skip, expected):
     assert converted_names(mps_ops.convert(small_model(), skip=skip)) == expected
 
 
+def test_skip_matches_the_end_of_a_name():
+    def layer():
+        return nn.ModuleDict({name: nn.Linear(2, 2) for name in ("q_proj", "kq_proj", "norm")})
+
+    model = nn.ModuleDict({"a": layer(), "b": layer(), "norm": nn.Linear(2, 2)})
+    mps_ops.convert(model, skip=["q_proj", "norm"])  # a whole name means that module alone
+    assert converted_names(model) == ["a.kq_proj", "a.norm", "b.kq_proj", "b.norm"]
+
+
+def test_a_diffusers_pipeline():
+    import diffusers
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = diffusers.UNet2DModel(block_out_channels=[32], layers_per_block=1, **blocks)
+    pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+    assert mps_ops.convert(pipeline, skip="unet.conv_out") is pipeline
+    assert (type(unet.conv_in), type(unet.conv_out)) == (mps_ops.nn.Conv2d, nn.Conv2d)
+    assert mps_ops.revert(pipeline) is pipeline
+    assert type(unet.conv_in) is nn.Conv2d
+    with pytest.raises(TypeError, match="Module or a diffusers pipeline, not a dict"):
+        mps_ops.convert({"unet": unet})
+
+
+class ChannelNorm(nn.LayerNorm):
+    """As timm's norms are: a subclass with a forward of its own."""
+
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+def test_a_subclass_of_a_norm_is_fused():
+    stock, x = ChannelNorm(8), fenced(3, 8, 5)
+    model = mps_ops.convert(mps_ops.convert(copy.deepcopy(stock).to("mps")))
+    with torch.no_grad(), mps_ops.trace() as trace:
+        for each in model, pickle.loads(pickle.dumps(model)):
+            assert_matches(each(x), stock.double()(exact(x)))
+    assert len(trace.launches) == 2
+    assert type(mps_ops.revert(model)) is ChannelNorm
+
+
 @pytest.mark.parametrize(("skip", "error"), [(["0", "head"], ValueError), ([3], TypeError)])
 def test_a_bad_skip_changes_nothing(skip, error):
     model = small_model()

@@ -49,7 +49,7 @@ _PURE = (
     *(torch.Tensor, torch.nn.Parameter, *_IMMUTABLE_TYPES, *_MODES),
     # What these return is the same whenever a trace is replayed.
     *(torch.is_grad_enabled, torch.get_default_dtype, is_tracing),
-    *(torch.jit.is_scripting, torch.jit.is_tracing),
+    *(torch.jit.is_scripting, torch.jit.is_tracing),  # type: ignore[attr-defined]
     *(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting),
 )
 _PURE_IDS = set(map(id, _PURE))

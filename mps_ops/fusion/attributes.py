@@ -64,7 +64,7 @@ def special_method(world: World, proxy: Proxy, name: str) -> Any:
     if name != "__bool__":
         raise Untraceable(f"it needs {name}, which a {kind.__name__} lacks")
     has_length = find(world, kind.__mro__, "__len__").value is not MISSING
-    return lambda: not has_length or len(proxy) > 0  # type: ignore[arg-type]
+    return lambda: not has_length or len(proxy) > 0
 
 
 def find(world: World, classes: Sequence[type], name: str) -> Referent:
@@ -181,7 +181,7 @@ def _of_class(world: World, proxy: Proxy, name: str) -> Any:
     if issubclass(kind, torch.autograd.Function):
         raise Untraceable("it calls an autograd.Function")
     member = find(world, kind.__mro__, name)
-    metaclass: type = type(kind)
+    metaclass: Any = type(kind)
     has_a_say = metaclass.__getattribute__ is not type.__getattribute__ or (
         _is_data_descriptor(find(world, metaclass.__mro__, name).value)
     )

@@ -6,7 +6,7 @@ nothing of it, as each region is lowered for the sizes that it meets.
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ def compile_graph(
         for node in graph
         if node.op not in ("placeholder", "output")
     ]
+    calls = list(_with_transforms_on_stock(calls))
     results = mapped(fx.Node, refs.__getitem__, graph[-1].args[0])
     options = Options(
         for_models=True, channels_last=bhwc.is_safe(calls, leaves(Ref, results), examples)
@@ -87,6 +88,14 @@ def _call_of(
         function = _method(function, examples[args[0]] if isinstance(args[0], Ref) else args[0])
     call = Call(function, args, kwargs, refs[node])
     return call._replace(role=_role_of(call, examples))
+
+
+def _with_transforms_on_stock(calls: Iterable[Call]) -> Iterator[Call]:
+    """The graph may have a vmap of its own, as associative_scan's has. No kernel can run in it."""
+    depth = 0
+    for call in calls:
+        depth += private_torch.transform_depth_change(call.name)
+        yield call._replace(role=Role.STOCK) if depth and call.role is Role.FUSABLE else call
 
 
 def _method(name: str, receiver: Any) -> Callable[..., Any]:

@@ -146,7 +146,7 @@ class Recordings:
         if hooks is None:
             return self._choose(inputs)
         if (earlier := checkpointing.earlier_choice(hooks[0], self)) is not None:
-            return _repeated(*earlier, inputs) or self._choose(inputs)
+            return _repeated(earlier[0], earlier[1], inputs) or self._choose(inputs)
         choice = self._choose(inputs)
         # Weak references, since such a tensor's graph may hold the checkpoint.
         held = choice._replace(tensors=()), list(map(weakref.ref, choice.tensors))

@@ -98,8 +98,8 @@ def _run(sandbox: Sandbox, inputs: Inputs) -> Any:
                     first.append(wrapped)
                 else:
                     leaves[place] = wrapped
-            given = (tuple(leaves), {})
-            args, kwargs = arguments.unflatten(leaves, inputs.layout) if inputs.layout else given
+            given = inputs.layout and arguments.unflatten(leaves, inputs.layout)
+            args, kwargs = given or (leaves, {})
             before = arguments.flatten((args, kwargs))
             result = function(*first, *args, **kwargs)
         recorder.note_modes()

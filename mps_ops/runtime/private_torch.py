@@ -41,6 +41,12 @@ def transform_is_active() -> bool:
     return forward_ad._current_level >= 0 or _functorch_is_active()
 
 
+def transform_depth_change(name: str) -> int:
+    """Returns 1 for a call in Dynamo's graph that enters a transform, and -1 at its end."""
+    enters = name.endswith(("_increment_nesting", "_enter_dual_level"))
+    return enters - name.endswith(("_decrement_nesting", "_exit_dual_level"))
+
+
 def modes_intervene() -> bool:
     """Whether a transform or a torch function mode, such as a default device, is active."""
     return forward_ad._current_level >= 0 or _functorch_is_active() or _function_mode_count() > 0
