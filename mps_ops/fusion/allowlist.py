@@ -57,7 +57,6 @@ _PURE_IDS = set(map(id, _PURE))
 _OPERATOR_MODULES = {
     "torch.functional",
     "torch.nn.functional",
-    "torch.overrides",
     "mps_ops.functional",
     "mps_ops.nn.modules",
 }
