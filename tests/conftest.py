@@ -1,13 +1,14 @@
 import os
+from dataclasses import replace
 
 import hypothesis
 import pytest
 import torch
 
 import mps_ops
-from mps_ops.registry import measurements
+from mps_ops.registry import conv_rules, measurements, rules
 from mps_ops.registry.configs import MppConfig
-from mps_ops.runtime.device import required_device
+from mps_ops.runtime.device import required_device, set_device
 
 os.environ["MPS_OPS_STRICT"] = "1"  # a test that passes through a fallback proves nothing
 mps_ops.sim.enable(checked=True)
@@ -32,6 +33,25 @@ def simulate():
     """Changes the simulator's chip or checks, for one test."""
     yield lambda chip="M1", checked=True: mps_ops.sim.enable(chip, checked)
     mps_ops.sim.enable(checked=True)
+
+
+@pytest.fixture
+def untuned_mac(fallbacks_allowed):
+    """Layers leave large products to stock, as on a real GPU. Ask for it after `simulate`."""
+    device = required_device()
+    set_device(replace(device, simulated=False))
+    measurements.reload()
+    yield
+    set_device(device)
+    measurements.reload()
+
+
+@pytest.fixture
+def products_on_stock(untuned_mac, monkeypatch):
+    """An untuned Mac on which the smallest product counts as large."""
+    monkeypatch.setattr(rules, "LEAST_SIDE_FOR_STOCK", 1)
+    monkeypatch.setattr(rules, "LEAST_FLOPS_FOR_STOCK", 1)
+    monkeypatch.setattr(conv_rules, "stock_may_be_faster", lambda problem, device: True)
 
 
 @pytest.fixture

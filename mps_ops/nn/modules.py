@@ -8,7 +8,7 @@ from mps_ops import functional
 from mps_ops.nn.weight_layout import WeightLayout
 from mps_ops.ops import conv_entry
 from mps_ops.ops.linear import cautious_linear
-from mps_ops.registry.rules import LEAST_SIDE_FOR_STOCK
+from mps_ops.registry import rules
 from mps_ops.runtime import private_torch
 
 _cautious_linear = private_torch.fast_call(cautious_linear)
@@ -20,7 +20,7 @@ class Linear(torch.nn.Linear):
     __module__ = "mps_ops.nn"  # what pickles store, wherever this class may move
 
     def forward(self, input: Tensor) -> Tensor:
-        is_small = min(self.in_features, self.out_features) < LEAST_SIDE_FOR_STOCK
+        is_small = min(self.in_features, self.out_features) < rules.LEAST_SIDE_FOR_STOCK
         if is_small or torch.compiler.is_exporting():  # a saved program holds public names only
             return functional.linear(input, self.weight, self.bias)
         return _cautious_linear(input, self.weight, self.bias, None, "none")
