@@ -46,12 +46,12 @@ class Operator:
             )
 
         dispatch.implement(op, self.plan, label=lambda *_: self.label, stock=stock)
-        _library.impl(stock, with_defaults(self._dense_reference), "CompositeImplicitAutograd")
-        for key, reason in (
-            ("CompositeExplicitAutograd", "the tensors are not strided"),  # CPU and CUDA come here
-            ("FuncTorchBatched", "torch.vmap is active"),
-        ):
-            _library.impl(op, with_defaults(self._stock_kernel(reason)), key)
+        planned_fallback = _untracked(self._dense_reference)
+        _library.impl(stock, with_defaults(planned_fallback), "CompositeImplicitAutograd")
+        off_mps = _untracked(self._stock_kernel("the tensors are not strided"))  # or CPU or CUDA
+        _library.impl(op, with_defaults(off_mps), "CompositeExplicitAutograd")
+        batched = self._stock_kernel("torch.vmap is active")
+        _library.impl(op, with_defaults(batched), "FuncTorchBatched")
         torch.library.register_fake(op, with_defaults(self._fake), lib=_library)
         # torch.library's register_autograd would make jvp return zeros, and register_autocast
         # would pin one dtype.
@@ -92,11 +92,18 @@ class Operator:
         return dense_strides(shape, len(shape) > 2 and self.channels_last(*args))
 
     def _dense_reference(self, *args: Any) -> Any:
+        """As from the kernel, each result is a tensor of its own, and no view."""
+        taken = list(args)
+
         def laid_out(result: torch.Tensor) -> torch.Tensor:
-            strides = self._strides(result.shape, args)
-            if result.layout != torch.strided or result.stride() == strides:
+            if result.layout != torch.strided:
                 return result
-            return result.new_empty_strided(result.shape, strides).copy_(result)
+            strides = self._strides(result.shape, args)
+            is_shared = private_torch.is_view(result) or any(result is other for other in taken)
+            taken.append(result)
+            if is_shared or result.stride() != strides:
+                return result.new_empty_strided(result.shape, strides).copy_(result)
+            return result
 
         results = self.reference(*args)
         return tuple(map(laid_out, results)) if isinstance(results, tuple) else laid_out(results)
@@ -126,6 +133,16 @@ class Operator:
                 return call(*args)
 
         return kernel
+
+
+def _untracked(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Stock often returns a view of a temporary. Untracked, that is a plain tensor."""
+
+    def run(*args: Any) -> Any:
+        with private_torch.below_autograd():
+            return kernel(*args)
+
+    return run
 
 
 def _autocast_kernel(

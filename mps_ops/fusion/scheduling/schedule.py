@@ -27,6 +27,7 @@ RunGroup = Callable[[int, list[Tensor], Sequence[float]], list[Tensor]]
 _numbers = itertools.count()
 _groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 _remainders: weakref.WeakKeyDictionary[Group, "Schedule"] = weakref.WeakKeyDictionary()
+_without_autocast = private_torch.without_dispatch_key("AutocastMPS")
 
 
 class _Call(NamedTuple):
@@ -115,9 +116,10 @@ def plan_group(plan: Plan, number: int, tensors: Sequence[Spec], floats: object)
 
 
 @private_torch.hidden_from_dynamo
-def _run_on_stock(number: int, tensors: list[Tensor], floats: list[float]) -> list[Tensor]:
+def run_on_stock(number: int, tensors: list[Tensor], floats: Sequence[float]) -> list[Tensor]:
+    """As from the kernel, each result is a tensor of its own, with exactly its node's strides."""
     group, device = _groups[number], tensors[0].device
-    with torch.autocast(device.type, enabled=False), torch.no_grad():
+    with _without_autocast(), private_torch.below_autograd():
         if group.product:
             return _product_on_stock(group, group.product, tensors, floats)
         known = dict(zip(group.buffers, tensors, strict=False))
@@ -131,14 +133,16 @@ def _run_on_stock(number: int, tensors: list[Tensor], floats: list[float]) -> li
 
 
 def _product_on_stock(
-    group: Group, product: nodes.Product, tensors: list[Tensor], floats: list[float]
+    group: Group, product: nodes.Product, tensors: list[Tensor], floats: Sequence[float]
 ) -> list[Tensor]:
     """Its epilogue is still fused, in a kernel of its own."""
     pairs = zip(product.sources, tensors, strict=False)
     result = stock.product(
         product, *(each.as_strided(node.shape, node.strides) for node, each in pairs)
     )
-    if not layouts.same_layout(product.shape, product.strides, result.stride()):
+    if layouts.same_layout(product.shape, product.strides, result.stride()):
+        result = result.as_strided(product.shape, product.strides)  # along axes of size 1 too
+    else:
         result = stock.blank_for(product, result.device).copy_(result)
     others = [each for each in group.results if each is not product]
     if not others:
@@ -155,7 +159,7 @@ _SIGNATURE = "(int group, Tensor[] tensors, float[] floats) -> Tensor[]"
 _fused, _stock = (dispatch.define(f"{name}{_SIGNATURE}") for name in ("_fused", "_stock_fused"))
 dispatch.implement(_fused, plan_group, label=lambda number, *_: _groups[number].label, stock=_stock)
 _library = torch.library.Library("mps_ops", "FRAGMENT")
-_library.impl(_stock, _run_on_stock, "CompositeImplicitAutograd")
+_library.impl(_stock, run_on_stock, "CompositeImplicitAutograd")
 _library.impl(_fused, torch.library.fallthrough_kernel, "Autograd")  # see fusion/compiled.py
 
 
