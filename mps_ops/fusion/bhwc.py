@@ -15,6 +15,9 @@ from mps_ops.runtime import private_torch
 
 _READS_A_LAYOUT = ("stride", "is_contiguous", "storage_offset", "data_ptr")
 _MAY_GIVE_ITS_ARGUMENT = ("contiguous", "to", "detach", "getattr", "dropout")
+_SLICES = ("getitem", "narrow", "select")
+# Stock's kernels take a channels_last input for dense, and some ignore its offset (pytorch#174345).
+_MISREADS_A_SLICE = ("pool", "batch_norm")
 
 
 def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref, Any]) -> bool:
@@ -25,6 +28,7 @@ def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref
     last_read |= dict.fromkeys(outputs, len(calls))
     # A view may become a copy, and an update of either would then miss the other.
     twins: dict[Ref, set[Ref]] = {}
+    slices: set[Ref] = set()
     for place, call in enumerate(calls):
         tensors = [each for each in call.reads if leaves(Tensor, examples[each])]
         if not tensors:
@@ -36,6 +40,11 @@ def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref
         is_named_a_view = "view" in call.name or "as_strided" in call.name
         if call.role is Role.STOCK and (is_named_a_view or not call.only_computes):
             return False
+        may_misread = call.role is Role.STOCK and any(
+            name in call.name for name in _MISREADS_A_SLICE
+        )
+        if may_misread and first in slices:
+            return False
         changes = call.may_change_tensors and "batch_norm" not in call.name
         others = twins.get(first, {first}) - {first}
         if call.name in _READS_A_LAYOUT or (
@@ -45,6 +54,8 @@ def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref
         if changes or is_view or call.name in _MAY_GIVE_ITS_ARGUMENT:
             twins[call.result] = twins.setdefault(first, {first})
             twins[first].add(call.result)
+            if first in slices or (is_view and call.name in _SLICES):
+                slices.add(call.result)
     return all(len(each.intersection(outputs)) < 2 for each in twins.values())
 
 

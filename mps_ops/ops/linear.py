@@ -1,5 +1,6 @@
 """activation(input @ weight.T + bias + residual)."""
 
+import math
 from typing import Any
 
 import torch
@@ -46,16 +47,27 @@ def _shape(
     return shape
 
 
+def multiply_rows(input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Has stock compute `input @ other + bias` as one 2-D product, as F.linear may abort a Mac."""
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    columns = other if other.dim() == 2 else other.unsqueeze(1)
+    product = torch.mm(rows, columns) if bias is None else torch.addmm(bias, rows, columns)
+    return product.view((*input.shape[:-1], *other.shape[1:]))
+
+
 def _reference(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor]:
     """The output and the pre-activation."""
-    if bias is None or (bias.dim() == 1 and weight.dim() == 2):
-        summed = F.linear(input, weight, bias)
+    is_row = bias is not None and bias.dim() == 1 and weight.dim() == 2
+    row, other_bias = (bias, None) if is_row else (None, bias)  # stock's product adds no other
+    if input.is_mps and input.layout == weight.layout == torch.strided:
+        summed = multiply_rows(input, weight.t(), row)
     else:
-        summed = F.linear(input, weight) + bias  # F.linear takes only some of these
-    if residual is not None:
-        summed = summed + residual
+        summed = F.linear(input, weight, row)
+    for addend in other_bias, residual:
+        if addend is not None:
+            summed = summed + addend
     return ACTIVATIONS[activation].apply(summed), summed
 
 

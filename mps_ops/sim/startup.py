@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mps_ops.runtime import kernels
 from mps_ops.runtime.device import current_device, set_device
-from mps_ops.sim import build, executor, toolchain, virtual_device
+from mps_ops.sim import build, executor, stock_checks, toolchain, virtual_device
 from mps_ops.sim.chips import CHIPS
 
 _lock = threading.Lock()
@@ -26,5 +26,6 @@ def enable(chip: str, checked: bool) -> None:
         if (device, checked) != (current_device(), executor.checked):
             set_device(device)
             executor.checked = checked
+            stock_checks.install()
             kernels.forget_all()
             virtual_device.forget_chip()

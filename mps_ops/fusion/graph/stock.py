@@ -9,6 +9,7 @@ from mps_ops.codegen.operations import OPERATIONS, reduce_in_torch
 from mps_ops.fusion.graph import nodes
 from mps_ops.fusion.graph.nodes import Node, Remap, View
 from mps_ops.ops.conv.reference import reference
+from mps_ops.ops.linear import multiply_rows
 
 
 def evaluate(
@@ -79,7 +80,7 @@ def product(node: nodes.Product, *operands: Tensor) -> Tensor:
         return reference(node.call(*operands))[0]
     left, right, *addend = operands
     if addend and right.dim() == 2 and addend[0].shape == right.shape[1:]:
-        return torch.nn.functional.linear(left, right.t(), addend[0])
+        return multiply_rows(left, right, addend[0])
     return sum(addend, left @ right)
 
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from mps_ops.ops.conv.call import Call
+from mps_ops.ops import stock_bugs
+from mps_ops.ops.conv.call import Call, is_channels_last
 from mps_ops.ops.conv.depthwise import try_depthwise
 from mps_ops.ops.conv.geometry import Conv, as_if_copied
 from mps_ops.ops.conv.implicit import try_implicit
@@ -25,6 +26,8 @@ from mps_ops.runtime.spec import LARGEST_ALIGNMENT, Spec, dense_strides
 def plan_conv(
     plan: Plan, call: Call, out: Spec, preactivation: Spec | None = None, fused: Fused | None = None
 ) -> None:
+    if is_channels_last(out):
+        stock_bugs.guard_channels_last_backward()
     conv = Conv.of(call, out, preactivation, fused)
     problem, gemm = read_conv(conv)
     for config in choose(problem, plan.device, plan.variant, cautious=call.cautious):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from mps_ops.ops import stock_bugs
 from mps_ops.ops.activations import ACTIVATIONS
 from mps_ops.ops.conv.call import Call
 from mps_ops.registry.conv_problems import ConvShape, Role
@@ -12,6 +13,8 @@ from mps_ops.registry.conv_problems import ConvShape, Role
 def reference(call: Call) -> tuple[Tensor, Tensor]:
     """The output and the pre-activation."""
     shape = call.conv_shape()
+    if call.source.is_mps and call.result_is_channels_last():
+        stock_bugs.guard_channels_last_backward()
     source, other = (
         _viewed(tensor, shape.of(name))
         for tensor, name in zip((call.source, call.other), call.role.operands, strict=True)
@@ -33,6 +36,8 @@ def convolve(
     _, _, stride, dilation, padding, _ = zip(*shape.slides, strict=True)
     even = [each._replace(after=each.before) for each in shape.slides]
     _, _, height, width = shape.of(role.result)
+    if role is not Role.FORWARD and source.is_mps and stock_bugs.CONV_BACKWARD.is_present:
+        source, other = map(stock_bugs.channels_first, (source, other))
     if role is Role.TRANSPOSED:
         unreached = [
             max(each.travel - (outputs - 1) * each.stride, 0)
