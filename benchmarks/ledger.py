@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mps_ops.fusion.scheduling.schedule import plan_group
+from mps_ops.fusion.scheduling.schedule import plan_group, run_on_stock
 from mps_ops.fusion.trees import leaves
 from mps_ops.ops.operator import OPERATORS
+from mps_ops.registry import choice
+from mps_ops.registry.problems import GemmProblem
 from mps_ops.runtime.device import required_device
-from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.spec import Spec
 
 
@@ -21,13 +23,14 @@ class Ledger(TorchDispatchMode):
     """Use it under inference_mode. There, even a composite stock operator is one launch.
 
     A stock launch reads each operand once, and writes each result once. Ours come from their plans,
-    with every copy and every round trip through scratch.
+    with every copy and every round trip through scratch. A fallback counts as the calls it makes.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.launches: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
+        self.flops: Counter[str] = Counter()  # of the products that we plan: "ours" or "stock"
         self.peak = 0  # beyond the weights and the inputs
         self._held = 0
 
@@ -37,7 +40,11 @@ class Ledger(TorchDispatchMode):
         name = op.overloadpacket.__name__
         if op.namespace == "mps_ops":
             given = [*args, *(each.default_value for each in op._schema.arguments[len(args) :])]
-            return self._planned(OPERATORS[name].plan, *given)[0]
+            try:
+                return self._planned(OPERATORS[name].plan, *given)[0]
+            except Unsupported as reason:
+                with self:  # torch sets a mode aside while it handles a call
+                    return OPERATORS[name].fall_back(str(reason), *given)
         result = op(*args, **(kwargs or {}))
         operands, results = leaves(Tensor, (args, kwargs)), leaves(Tensor, result)
         known = [each.untyped_storage() for each in operands]
@@ -58,13 +65,26 @@ class Ledger(TorchDispatchMode):
     def run_group(
         self, number: int, tensors: list[Tensor], floats: Sequence[float]
     ) -> list[Tensor]:
-        return self._planned(lambda plan, *specs: plan_group(plan, number, specs, floats), *tensors)
+        try:
+            return self._planned(
+                lambda plan, *specs: plan_group(plan, number, specs, floats), *tensors
+            )
+        except Unsupported:
+            return run_on_stock(number, tensors, floats)
 
     def _planned(self, planner: Any, *args: Any) -> list[Tensor]:
         plan = Plan(required_device(), len(args))
-        results = planner(
-            plan, *(Spec.of(each) if isinstance(each, Tensor) else each for each in args)
-        )
+        problems: list[GemmProblem] = []
+        choice.LISTENERS.append(problems.append)
+        taker = "stock"
+        try:
+            results = planner(
+                plan, *(Spec.of(each) if isinstance(each, Tensor) else each for each in args)
+            )
+            taker = "ours"
+        finally:
+            choice.LISTENERS.pop()
+            self.flops[taker] += sum(problem.flops for problem in problems)
         for launch in plan.launches:
             family = launch.kernel.name.partition("_")[0]
             self.launches[f"our {family}"] += 1

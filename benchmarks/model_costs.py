@@ -4,8 +4,11 @@ python -m benchmarks.model_costs [--chip "M4 Pro"] [--detail] [NAME ...]
 """
 
 import argparse
+import os
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import fake_tensor_tls
@@ -14,50 +17,125 @@ import mps_ops
 from benchmarks.ledger import Ledger
 from mps_ops.fusion.backend import compile_graph
 from mps_ops.fusion.scheduling.schedule import retargeted
+from mps_ops.registry import measurements
 from mps_ops.runtime.device import set_device
 from mps_ops.sim import chips
 from mps_ops.tuning.models import MODELS, Example
 
+UNTUNED, ALL_OURS = "On an untuned Mac", "With our kernels taking every product"
+WAYS = "converted", "compiled", "both"
 
-@torch.inference_mode()
-def _eagerly(example: Example) -> Ledger:
-    ledger = Ledger()
-    with ledger, retargeted("meta", ledger.run_group):
-        example.model(**example.inputs)
-    return ledger
+Costs = dict[str, Ledger]  # by way, with "eager"
+Counted = Callable[[Ledger], object]  # runs a model once, into the ledger
 
 
-def _compiled(example: Example) -> Ledger:
+def _eagerly(example: Example) -> Counted:
+    def run(ledger: Ledger) -> None:
+        with ledger:
+            example.model(**example.inputs)
+
+    return run
+
+
+def _compiled(example: Example) -> Counted:
     """Dynamo will not run under a mode, so the ledger opens inside the graph; and there is one."""
-    ledger = Ledger()
+    ledgers: list[Ledger] = []
 
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        run = compile_graph(graph, inputs)
+        script = compile_graph(graph, inputs)
 
         def counted(*values: Any) -> Any:
-            with ledger:
-                return run(*values)
+            with ledgers.pop():
+                return script(*values)
 
         return counted
+
+    def run(ledger: Ledger) -> None:
+        ledgers.append(ledger)
+        model(**example.inputs)
 
     torch.compiler.reset()
     # torch.tensor([], device="meta"), as in a fresh KV cache, slips past Dynamo's fake mode.
     fake_tensor_tls.allow_non_fake_inputs_override = True
-    with torch.inference_mode(), retargeted("meta", ledger.run_group):
-        torch.compile(example.model, backend=backend, fullgraph=True)(**example.inputs)
+    model = torch.compile(example.model, backend=backend, fullgraph=True)
+    return run
+
+
+@torch.inference_mode()
+def _count(run: Counted, table: str) -> Ledger:
+    """Strict mode leaves no product to stock. This machine's own tuning results play no part."""
+    ledger = Ledger()
+    with (
+        mock.patch.dict(os.environ, MPS_OPS_STRICT=str(int(table == ALL_OURS))),
+        mock.patch.object(measurements, "find", return_value=None),
+        retargeted("meta", ledger.run_group),
+    ):
+        run(ledger)
     return ledger
 
 
-def costs_of(
-    name: str, ways: Container[str] = ("compiled", "converted", "both")
-) -> dict[str, Ledger]:
+def costs_of(name: str, ways: Container[str] = WAYS, chip: str = "M4 Pro") -> dict[str, Costs]:
+    """Gives the costs for each of the two tables. From now on, this process plans for that chip."""
+    set_device(replace(chips.CHIPS[chip], simulated=False))
     example = MODELS[name].example("meta", torch.float16)
-    found = {"eager": _eagerly(example)}
-    if "compiled" in ways:
-        found["compiled"] = _compiled(example)
+    eager = _count(_eagerly(example), UNTUNED)
+    tables = {table: {"eager": eager} for table in (UNTUNED, ALL_OURS)}
+
+    def add(way: str, prepare: Callable[[Example], Counted]) -> None:
+        if way in ways:
+            run = prepare(example)
+            if way == "converted":
+                _count(run, ALL_OURS)  # a module's first call also does the work of its trace
+            for table, costs in tables.items():
+                costs[way] = _count(run, table)
+
+    add("compiled", _compiled)
     mps_ops.convert(example.model, channels_last=True)
-    later = {"converted": _eagerly, "both": _compiled}
-    return found | {way: count(example) for way, count in later.items() if way in ways}
+    add("converted", _eagerly)
+    add("both", _compiled)
+    return tables
+
+
+def share_on_stock(ledger: Ledger) -> float:
+    return ledger.flops["stock"] / ledger.flops.total()
+
+
+def _row(costs: Costs) -> list[tuple[str, object]]:
+    """Pairs each column's title with its cell."""
+    eager = costs["eager"]
+    launches, moved = eager.launches.total(), eager.bytes.total()
+    return [
+        ("Eager launches", launches),
+        *((way.capitalize(), f"{costs[way].launches.total() / launches:.2f}") for way in WAYS),
+        ("Eager GB", f"{moved / 1e9:.2f}"),
+        *((way.capitalize(), f"{costs[way].bytes.total() / moved:.2f}") for way in WAYS),
+        ("Eager peak MB", round(eager.peak / 1e6)),
+        ("Ours, at most", round(max(costs[way].peak for way in WAYS) / 1e6)),
+    ]
+
+
+def _print_table(table: str, costs_by_title: dict[str, Costs]) -> None:
+    rows = [[("Model", title), *_row(costs)] for title, costs in costs_by_title.items()]
+    if table == UNTUNED:
+        for row, costs in zip(rows, costs_by_title.values(), strict=True):
+            row.append(("FLOPs on stock", f"{share_on_stock(costs['both']):.0%}"))
+    print(f"### {table}\n")
+    print("|", " | ".join(column for column, _ in rows[0]), "|")
+    print("|---" * len(rows[0]) + "|")
+    for row in rows:
+        print("|", " | ".join(str(cell) for _, cell in row), "|")
+    print()
+
+
+def _print_kinds(costs_by_title: dict[str, Costs]) -> None:
+    for title, costs in costs_by_title.items():
+        for way, ledger in costs.items():
+            kinds = (
+                f"{count} {kind} ({ledger.bytes[kind] / 1e6:.0f} MB)"
+                for kind, count in ledger.launches.most_common()
+            )
+            print(f"{title}, {way}: {', '.join(kinds)}")
+        print()
 
 
 def main() -> None:
@@ -68,37 +146,12 @@ def main() -> None:
     )
     parser.add_argument("--detail", action="store_true", help="list the launches by kind")
     options = parser.parse_args()
-    set_device(chips.CHIPS[options.chip])
-    ways = "converted", "compiled", "both"
-    titles = ["Model", "Eager launches", *ways, "Eager GB", *ways, "Eager peak MB", "Ours, at most"]
-    print(
-        "|",
-        " | ".join(each.capitalize() if each in ways else each for each in titles),
-        "|\n" + "|---" * len(titles) + "|",
-    )
-    for name in options.names:
-        costs = costs_of(name)
-        launches, moved = (
-            {way: getattr(each, what).total() for way, each in costs.items()}
-            for what in ("launches", "bytes")
-        )
-        cells = [
-            MODELS[name].title,
-            launches["eager"],
-            *(f"{launches[way] / launches['eager']:.2f}" for way in ways),
-        ]
-        cells += (
-            f"{moved['eager'] / 1e9:.2f}",
-            *(f"{moved[way] / moved['eager']:.2f}" for way in ways),
-        )
-        cells += round(costs["eager"].peak / 1e6), round(max(costs[way].peak for way in ways) / 1e6)
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
-        for way, ledger in costs.items() if options.detail else ():
-            kinds = (
-                f"{n} {kind} ({ledger.bytes[kind] / 1e6:.0f} MB)"
-                for kind, n in ledger.launches.most_common()
-            )
-            print(f"{way}: {', '.join(kinds)}")
+    found = {MODELS[name].title: costs_of(name, chip=options.chip) for name in options.names}
+    for table in UNTUNED, ALL_OURS:
+        costs_by_title = {title: tables[table] for title, tables in found.items()}
+        _print_table(table, costs_by_title)
+        if options.detail:
+            _print_kinds(costs_by_title)
 
 
 if __name__ == "__main__":

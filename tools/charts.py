@@ -11,7 +11,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 # Each chart: the heading above its table, and for each panel, the columns that it shows.
 CHARTS: dict[str, tuple[str, dict[str, tuple[int, ...]]]] = {
     "models": (
-        "Whole models",
+        "On an untuned Mac",
         {"Launches, as a share of eager": (2, 3, 4), "Bytes, as a share of eager": (6, 7, 8)},
     ),
     "fusion": (
