@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import mps_ops
+from mps_ops.fusion.scheduling.groups import Group
+from mps_ops.ops import operator
 from mps_ops.registry import conv_rules, measurements, rules
 from mps_ops.registry.configs import MppConfig
 from mps_ops.runtime.device import required_device, set_device
+from mps_ops.runtime.plan import Unsupported
 
 os.environ["MPS_OPS_STRICT"] = "1"  # a test that passes through a fallback proves nothing
 mps_ops.sim.enable(checked=True)
@@ -36,6 +39,11 @@ def simulate():
 
 
 @pytest.fixture
+def unchecked(simulate):
+    simulate(checked=False)
+
+
+@pytest.fixture
 def untuned_mac(fallbacks_allowed):
     """Layers leave large products to stock, as on a real GPU. Ask for it after `simulate`."""
     device = required_device()
@@ -52,6 +60,17 @@ def products_on_stock(untuned_mac, monkeypatch):
     monkeypatch.setattr(rules, "LEAST_SIDE_FOR_STOCK", 1)
     monkeypatch.setattr(rules, "LEAST_FLOPS_FOR_STOCK", 1)
     monkeypatch.setattr(conv_rules, "stock_may_be_faster", lambda problem, device: True)
+
+
+@pytest.fixture
+def no_kernels(untuned_mac, monkeypatch):
+    """Every operator and group falls back, as if all our kernels had been set aside."""
+
+    def refuse(*args):
+        raise Unsupported("the test has no kernels")
+
+    monkeypatch.setattr(operator, "require_metal_type", refuse)
+    monkeypatch.setattr(Group, "plan", refuse)
 
 
 @pytest.fixture

@@ -5,8 +5,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_support import check_fused
-from support import fenced
+from fusion_support import assert_near, check_fused
+from support import exact, fenced
+
+import mps_ops
+from mps_ops.fusion.scheduling import groups
+from mps_ops.ops.gemm import plan_gemm
 
 # Smooth and tame, so that float32 stays near float64 however they are composed.
 UNARY = [
@@ -28,7 +32,7 @@ BINARY = [
 ]
 
 
-def random_step(draw, shapes):
+def random_step(draw, shapes, is_product=False):
     """A function of the values so far."""
     first = draw.choice([len(shapes) - 1, draw.randrange(len(shapes))])
     shape = shapes[first]
@@ -69,7 +73,7 @@ def random_step(draw, shapes):
         lambda v: assigned(v[first], v[twin]),
         lambda v: v[first] @ v[twin].mT / shape[-1] if len(shape) > 1 else v[first],
     ]
-    return draw.choice(steps)
+    return steps[-1] if is_product else draw.choice(steps)
 
 
 def _broadcasts(shape, other):
@@ -78,9 +82,10 @@ def _broadcasts(shape, other):
     )
 
 
-def check_random_graph(seed, length=8):
+def random_graph(seed, length=8, with_products=False):
+    """Returns a function and its inputs. With products, one comes third and one last."""
     draw = random.Random(seed)
-    shape = [draw.choice([1, 3, 4, 8, 12]) for _ in range(draw.randint(1, 3))]
+    shape = [draw.choice([1, 3, 4, 8, 12]) for _ in range(draw.randint(1 + with_products, 3))]
     shapes = [
         shape,
         shape,
@@ -92,7 +97,8 @@ def check_random_graph(seed, length=8):
     ]
     values, steps = [torch.zeros(each) for each in shapes], []
     while len(steps) < length:
-        step = random_step(draw, [tuple(each.shape) for each in values])
+        is_product = with_products and len(steps) in (2, length - 1)
+        step = random_step(draw, [tuple(each.shape) for each in values], is_product)
         if (value := step(values)).numel() < 4000:
             steps.append(step)
             values.append(value)
@@ -104,11 +110,42 @@ def check_random_graph(seed, length=8):
             known.append(step(known))
         return known[-1] * 1, known[extra] * 1
 
-    check_fused(function, *inputs, launches=None, backward=100, roundings=2)
+    return function, inputs
 
 
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(i, marks=pytest.mark.slow) for i in range(4, 12))]
 )
 def test_random_graphs(seed):
-    check_random_graph(seed)
+    function, inputs = random_graph(seed)
+    check_fused(function, *inputs, launches=None, backward=100, roundings=2)
+
+
+def check_with_fallbacks(function, inputs):
+    """Returns the trace. The results are changed in place, which autograd forbids for a view."""
+    twins = [exact(tensor.requires_grad_()).requires_grad_() for tensor in inputs]
+    with mps_ops.trace() as trace:
+        actual = [result.mul_(0.5) for result in mps_ops.fuse(function)(*inputs)]
+        seeds = [fenced(*result.shape) for result in actual]
+        actual += torch.autograd.grad(actual, inputs, seeds, materialize_grads=True)
+    expected = [result * 0.5 for result in function(*twins)]
+    expected += torch.autograd.grad(expected, twins, [*map(exact, seeds)], materialize_grads=True)
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_near(got, wanted, roundings=3)
+    return trace
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_random_graphs_with_their_products_on_stock(seed, products_on_stock, monkeypatch):
+    monkeypatch.setattr(groups, "plan_gemm", lambda *args, **_: plan_gemm(*args, cautious=True))
+    trace = check_with_fallbacks(*random_graph(seed, length=6, with_products=True))
+    assert {fallback.op for fallback in trace.fallbacks} == {"matmul"}
+    assert {launch.op for launch in trace.launches} == {"fuse"}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs_wholly_on_stock(seed, no_kernels):
+    trace = check_with_fallbacks(*random_graph(seed, with_products=True))
+    assert {fallback.reason for fallback in trace.fallbacks} == {"the test has no kernels"}
+    assert not trace.launches

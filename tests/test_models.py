@@ -3,18 +3,13 @@
 import pytest
 import torch
 import transformers
-from model_support import bert, each_way, gpt2, llama, loss_of, moved, on_mps, unet
+from model_support import bert, each_way, gpt2, llama, loss_of, moved, on_mps, small, unet
 from support import exact, run_python
 
 import mps_ops
 
 slow = pytest.mark.slow
 STEPS = 20
-
-
-@pytest.fixture
-def unchecked(simulate):
-    simulate(checked=False)
 
 
 @pytest.mark.parametrize(("build", "way"), [(gpt2, "converted"), (llama, "compiled")])
@@ -25,6 +20,25 @@ def test_small_language_models(build, way):
         actual = ours(**moved(inputs)).logits
     assert not trace.fallbacks
     assert sum("HAS_PROGRAM 1" in each.source for each in trace.launches) >= 2
+    torch.testing.assert_close(exact(actual), stock.double()(**inputs).logits, rtol=0, atol=1e-5)
+
+
+def assert_products_went_to_stock(trace, least):
+    assert len(trace.fallbacks) >= least
+    assert all("has not been measured" in fallback.reason for fallback in trace.fallbacks)
+    assert trace.launches
+    assert not any(launch.kernel.startswith(("gemm", "conv")) for launch in trace.launches)
+
+
+@pytest.mark.parametrize(
+    ("build", "way"), [(gpt2, "converted"), pytest.param(llama, "compiled", marks=slow)]
+)
+def test_small_language_models_on_an_untuned_mac(build, way, products_on_stock):
+    stock, inputs = build()
+    ours = on_mps(stock.eval(), way)
+    with torch.no_grad(), mps_ops.trace() as trace:
+        actual = ours(**moved(inputs)).logits
+    assert_products_went_to_stock(trace, least=9)
     torch.testing.assert_close(exact(actual), stock.double()(**inputs).logits, rtol=0, atol=1e-5)
 
 
@@ -45,17 +59,38 @@ def losses(model, inputs, autocast):
 @pytest.mark.parametrize(("way", "autocast"), [("converted", False), ("compiled", True)])
 @pytest.mark.parametrize("build", [llama, bert, unet])
 def test_training_gives_stocks_losses(build, autocast, way, unchecked):
+    trace = check_training(build, autocast, way)
+    assert not trace.fallbacks
+    assert len(trace.launches) > 40 * STEPS
+
+
+def resnet():
+    model, inputs = small("resnet-50")
+    return model, inputs | {"labels": torch.arange(4)}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("build", "way", "autocast"),
+    [(llama, "converted", True), (resnet, "converted", False), (resnet, "compiled", False)],
+)
+def test_training_on_an_untuned_mac(build, autocast, way, products_on_stock):
+    """With checks on, so that a call that would fail on a Mac fails here."""
+    assert_products_went_to_stock(check_training(build, autocast, way), least=20 * STEPS)
+
+
+def check_training(build, autocast, way):
+    """Returns the trace."""
     stock, inputs = build()
     ours = on_mps(stock, way)
     with mps_ops.trace() as trace:
         actual = losses(ours, moved(inputs), autocast)
     expected = losses(stock.to("mps"), moved(inputs), autocast)
-    assert not trace.fallbacks
-    assert len(trace.launches) > 40 * STEPS
     assert expected[-1] < 0.8 * expected[0]
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=float(expected[0]) * (2**-7 if autocast else 1e-4)
     )
+    return trace
 
 
 @slow
@@ -115,25 +150,27 @@ def test_launches_bytes_and_memory_at_real_sizes():
     """In a process of its own, as it plans for another chip."""
     run_python(
         """
-        from benchmarks.model_costs import costs_of
+        from benchmarks.model_costs import ALL_OURS, UNTUNED, costs_of, share_on_stock
         from mps_ops.registry.ranking import SCRATCH_LIMIT
-        from mps_ops.sim.chips import CHIPS
 
-        mps_ops.runtime.device.set_device(CHIPS["M4 Pro"])
-        for name, way, launches, moved in (
-            ("gpt2", "compiled", 0.52, 0.42),
-            ("llama-1b", "compiled", 0.45, 0.70),
-            ("resnet-50", "both", 0.35, 0.40),
-            ("mobilenet-v2", "compiled", 0.40, 0.45),
-            ("sd15-unet", "both", 0.70, 0.82),
+        for name, way, all_ours, untuned, on_stock in (
+            ("gpt2", "compiled", (0.52, 0.42), (0.58, 0.50), 0.94),
+            ("llama-1b", "compiled", (0.45, 0.70), (0.42, 0.73), 0.97),
+            ("resnet-50", "both", (0.35, 0.40), (0.76, 0.63), 0.78),
+            ("mobilenet-v2", "compiled", (0.40, 0.45), (0.37, 0.36), 0),
+            ("sd15-unet", "both", (0.70, 0.82), (0.78, 0.90), 0.79),
         ):
-            costs = costs_of(name, [way, "converted"])
-            eager = costs["eager"]
-            assert costs[way].launches.total() <= launches * eager.launches.total(), name
-            assert costs[way].bytes.total() <= moved * eager.bytes.total(), name
-            assert all(each.peak <= eager.peak + SCRATCH_LIMIT for each in costs.values()), name
-            if name in ("gpt2", "llama-1b"):
-                assert costs["converted"].launches.total() <= 0.7 * eager.launches.total(), name
+            tables = costs_of(name, [way, "converted"])
+            assert share_on_stock(tables[ALL_OURS][way]) == 0, name
+            assert abs(share_on_stock(tables[UNTUNED][way]) - on_stock) < 0.01, name
+            for table, (launches, moved) in (ALL_OURS, all_ours), (UNTUNED, untuned):
+                costs, case = tables[table], (name, table)
+                eager, converted = costs["eager"], costs["converted"]
+                assert costs[way].launches.total() <= launches * eager.launches.total(), case
+                assert costs[way].bytes.total() <= moved * eager.bytes.total(), case
+                assert max(cost.peak for cost in costs.values()) <= eager.peak + SCRATCH_LIMIT, case
+                if name in ("gpt2", "llama-1b"):
+                    assert converted.launches.total() <= 0.7 * eager.launches.total(), case
         """,
         simulated=False,
     )
