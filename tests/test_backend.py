@@ -107,6 +107,29 @@ def test_what_could_tell_bhwc_does_not_get_it(rest):
     torch.testing.assert_close(compiled(function)(x, weight), function(x, weight))
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        F.dropout,
+        lambda y: F.dropout(y, inplace=True),
+        lambda y: F.rrelu(y, training=True),
+        lambda y: y + torch.randn_like(y),
+        lambda y: torch.bernoulli(y.sigmoid()),
+        lambda y: F.gumbel_softmax(y, dim=1),
+    ],
+)
+def test_seeded_draws_after_a_convolution_are_eagers(draw):
+    def function(x, weight):
+        return F.conv2d(draw(F.conv2d(x, weight)), weight)
+
+    x, weight = fenced(2, 8, 4, 4, margin=0), fenced(8, 8, 1, 1, scale=0.3, margin=0)
+    results = []
+    for each in compiled(function), function:
+        torch.manual_seed(1)
+        results.append(each(x, weight))
+    torch.testing.assert_close(*results)
+
+
 def test_a_checkpointed_block_is_fused_too():
     stock, x = Block(), fenced(2, 5, 8, margin=0)
     model = copy.deepcopy(stock).to("mps")

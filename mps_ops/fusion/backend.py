@@ -17,7 +17,6 @@ from mps_ops.fusion import bhwc
 from mps_ops.fusion.calls import Call, Ref, Role, float_node, is_ours, node_for, traced_sizes
 from mps_ops.fusion.graph.nodes import Unfusable
 from mps_ops.fusion.lowering import Lowering, is_on_python_values
-from mps_ops.fusion.lowering.conversions import restride
 from mps_ops.fusion.lowering.rules import RULES, Options
 from mps_ops.fusion.script import Script
 from mps_ops.fusion.trees import leaves, mapped
@@ -48,9 +47,8 @@ def compile_graph(
         for_models=True, channels_last=bhwc.is_safe(calls, leaves(Ref, results), examples)
     )
     if options.channels_last:
-        calls += bhwc.restoring(leaves(Ref, results), examples)
-        restored = {each.args[0]: each.result for each in calls if each.function is restride}
-        results = mapped(Ref, lambda ref: restored.get(ref, ref), results)
+        calls, copies = bhwc.with_layouts_restored(calls, leaves(Ref, results), examples)
+        results = bhwc.replaced(results, copies)
 
     outputs = leaves(Ref, results)
     script = Script(

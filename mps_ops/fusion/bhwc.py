@@ -10,7 +10,7 @@ from mps_ops.fusion.calls import Call, Ref, Role, is_ours, traced_sizes
 from mps_ops.fusion.graph import layouts
 from mps_ops.fusion.graph.nodes import Unfusable
 from mps_ops.fusion.lowering.conversions import restride
-from mps_ops.fusion.trees import leaves
+from mps_ops.fusion.trees import leaves, mapped
 from mps_ops.runtime import private_torch
 
 _READS_A_LAYOUT = ("stride", "is_contiguous", "storage_offset", "data_ptr")
@@ -59,17 +59,37 @@ def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref
     return all(len(each.intersection(outputs)) < 2 for each in twins.values())
 
 
-def restoring(outputs: Sequence[Ref], examples: Mapping[Ref, Any]) -> list[Call]:
-    """The caller gets the layouts that it would without us, so that its .view() still works."""
-    calls: list[Call] = []
-    for ref in dict.fromkeys(outputs):
-        example = examples[ref]
-        if is_ours(example) and example.dim() > 1:
-            with contextlib.suppress(Unfusable):
-                order = layouts.memory_order(
-                    traced_sizes(example.shape), traced_sizes(example.stride())
-                )
-                calls.append(
-                    Call(restride, (ref, order), {}, Ref(len(examples) + len(calls)), Role.FUSABLE)
-                )
-    return calls
+def with_layouts_restored(
+    calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref, Any]
+) -> tuple[list[Call], dict[Ref, Ref]]:
+    """Returns the calls with copies added where a layout shows, and the copies of the outputs.
+
+    The caller's .view() must still work, and a seeded dropout must drop the same elements.
+    """
+    steps: list[Call] = []
+
+    def restored(refs: Sequence[Ref]) -> dict[Ref, Ref]:
+        copies = {}
+        for ref in dict.fromkeys(refs):
+            if (order := _eager_order(examples[ref])) is not None:
+                copies[ref] = Ref(len(examples) + len(steps))
+                steps.append(Call(restride, (ref, order), {}, copies[ref], Role.FUSABLE))
+        return copies
+
+    for call in calls:
+        if call.role is Role.STOCK and call.draws_by_layout:
+            args, kwargs = replaced((call.args, call.kwargs), restored(call.reads))
+            call = call._replace(args=args, kwargs=kwargs)
+        steps.append(call)
+    return steps, restored(outputs)
+
+
+def replaced(tree: Any, copies: Mapping[Ref, Ref]) -> Any:
+    return mapped(Ref, lambda ref: copies.get(ref, ref), tree)
+
+
+def _eager_order(example: Any) -> list[int] | None:
+    if is_ours(example) and example.dim() > 1:
+        with contextlib.suppress(Unfusable):
+            return layouts.memory_order(traced_sizes(example.shape), traced_sizes(example.stride()))
+    return None

@@ -82,6 +82,15 @@ class Call(NamedTuple):
         is_public = module in _PUBLIC_MODULES and not self.name.startswith("_")
         return is_public and not self.may_change_tensors
 
+    @property
+    def draws_by_layout(self) -> bool:
+        """Whether it gives each element a random number, in the order of the argument's memory."""
+        packet = getattr(torch.ops.aten, self.name, None)
+        if not isinstance(packet, private_torch.OpOverloadPacket):
+            return self.name == "gumbel_softmax"
+        tags = (tag for name in packet.overloads() for tag in getattr(packet, name).tags)
+        return "attention" not in self.name and torch.Tag.nondeterministic_seeded in tags
+
     def arguments(self, values: Mapping[int, Any] | Sequence[Any]) -> tuple[Any, Any]:
         args, kwargs = mapped(Ref, lambda ref: values[ref.slot], (self.args, self.kwargs))
         return args, kwargs
