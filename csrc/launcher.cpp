@@ -50,7 +50,19 @@ struct Metal {
   SetBytes* set_arg_bytes = find<SetBytes>("torch_mps_set_arg_bytes", false);
   SetBytesMethod* set_arg_method = find<SetBytesMethod>(
       "_ZN2at6native3mps19MetalKernelFunction6setArgEjPKvy", set_arg_bytes == nullptr);
+
+  // These are torch::mps::commit, and at::mps::getCurrentMPSStream and getDefaultMPSStream.
+  void (*commit)() = find<void()>("_ZN5torch3mps6commitEv", false);
+  void* (*current_stream)() = find<void*()>("_ZN2at3mps19getCurrentMPSStreamEv", false);
+  void* (*default_stream)() = find<void*()>("_ZN2at3mps19getDefaultMPSStreamEv", false);
+
+  // From 2.16, torch commits by itself at the end of a command block.
+  bool must_commit = library.find("_ZN2at3mps9MPSStream14commitIfNeededEv") == nullptr &&
+                     commit != nullptr && current_stream != nullptr && default_stream != nullptr;
 };
+
+// As many as torch 2.16 allows, which chose the number by measuring.
+constexpr int kLaunchesPerCommit = 16;
 
 void* substitute_library = nullptr;
 
@@ -110,11 +122,27 @@ void encode(Kernel kernel, const Encoding& encoding) {
       "dispatch");
 }
 
+// The GPU starts on a command buffer only once it is committed. This runs on torch's serial queue.
+void commit_if_due() {
+  static int launches_since_commit = 0;  // guarded by the lock in launch()
+  const Metal& api = metal();
+  // Torch 2.14 commits the default stream even on the queue of another, which would be a race.
+  if (!api.must_commit || api.current_stream() != api.default_stream()) {
+    return;
+  }
+  ++launches_since_commit;
+  if (launches_since_commit == kLaunchesPerCommit) {
+    launches_since_commit = 0;
+    api.commit();
+  }
+}
+
 // Carries an exception around torch, which would reduce it to a code.
 void encode_callback(Kernel kernel, void* context) {
   Encoding& encoding = *static_cast<Encoding*>(context);
   try {
     encode(kernel, encoding);
+    commit_if_due();
   } catch (...) {
     encoding.error = std::current_exception();
   }

@@ -7,9 +7,11 @@ import torch
 from support import check_linear, fenced, needs_simulator, weights
 
 from mps_ops import _C
+from mps_ops.registry import choice
 from mps_ops.runtime import trials
 from mps_ops.runtime.native import NativeLaunch, NativePlan
 from mps_ops.sim import executor
+from mps_ops.tuning.tuner import workload_for
 
 pytestmark = needs_simulator
 
@@ -104,3 +106,36 @@ def test_a_failure_of_any_shim_call_is_an_error_and_the_next_call_works(call):
     with executor.planted_fault(call, "no luck"), pytest.raises(RuntimeError, match="no luck"):
         compile_and_launch()
     check_linear(x, w)
+
+
+def commits_during(work):
+    before = executor.native().sim_commit_count()
+    work()
+    return executor.native().sim_commit_count() - before
+
+
+def test_the_command_buffer_is_committed_once_in_16_launches(handle):
+    slots = list(torch.zeros(2, 64, device="mps"))
+    launch = NativeLaunch(handle, [0, 1], b"\3", (64, 1, 1), (32, 1, 1))
+
+    def replay(launches, calls=1):
+        for _ in range(calls):
+            trials.replay(NativePlan(launches=[launch] * launches), slots)
+
+    replay(16)
+    assert commits_during(lambda: replay(64)) == 4
+    assert commits_during(lambda: replay(1, calls=48)) == 3
+    executor.native().sim_use_side_stream(True)
+    try:
+        assert commits_during(lambda: replay(32)) == 0
+    finally:
+        executor.native().sim_use_side_stream(False)
+    replay(1)
+
+
+def test_the_tuners_race_commits_our_launches_as_it_goes():
+    problem = choice.read_problem("linear", fenced(3, 4), weights(5, 4))
+    workload = workload_for(problem)
+    contender = workload.ours(workload.candidates()[0])
+    contender(16)
+    assert commits_during(lambda: contender(64)) == 4

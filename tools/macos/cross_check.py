@@ -20,6 +20,7 @@ extern "C" void PlantedFunction();
 void use(id<Planted> object) {
   [object plantedSelector];
   aoti_torch_planted("aoti_torch_mps_planted");
+  aoti_torch_planted("_ZN5torch3mps7plantedEv");
   PlantedFunction();
 }
 """
@@ -50,7 +51,7 @@ def _unnoticed_plants(headers: str, sdk: frameworks.Metadata, folder: Path) -> l
         found.append(str(error))
 
     plants = "aoti_torch_planted aoti_torch_mps_planted PlantedFunction plantedSelector"
-    plants += " MTLGPUFamilyApple7 maxBufferLength IOKit unused-parameter"
+    plants += " MTLGPUFamilyApple7 maxBufferLength IOKit unused-parameter _ZN5torch3mps7plantedEv"
     return [
         f"the planted {name} went unnoticed" for name in plants.split() if name not in str(found)
     ]

@@ -15,12 +15,16 @@ _OF_TORCH = re.compile(r"_(aoti_)?torch_|__ZN?K?(2at|3c10|5torch)")
 _OF_PYTHON_OR_CXX = re.compile(
     r"__?Py|__Z(NK?|T[VIST]N?)?St|__Z(dl|da|nw|na)|___cxa_|___dso_|__ZT[IV]"
 )
-_LOOKED_UP = re.compile(rb"(?<=\0)(?:(?:aoti_)?torch_|_ZN2at)\w+(?=\0)")
+_LOOKED_UP = re.compile(rb"(?<=\0)(?:(?:aoti_)?torch_|_ZN2at|_ZN5torch)\w+(?=\0)")
 _ONE_IS_ENOUGH = {
     "_torch_mps_set_arg_bytes",
     "__ZN2at6native3mps19MetalKernelFunction6setArgEjPKvy",
 }
-_FROM_TORCH_2_13 = "_torch_exception_get_what_without_backtrace"
+# The launcher does without these in a torch that is older than their first release.
+_FIRST_RELEASES = {
+    "_torch_exception_get_what_without_backtrace": (2, 13),
+    "__ZN2at3mps9MPSStream14commitIfNeededEv": (2, 16),
+}
 
 
 class Symbols(NamedTuple):
@@ -57,8 +61,8 @@ def symbol_faults(needs: set[str], torch_wheel: Path, vouched_for: set[str]) -> 
     missing = of_torch - torch.exported
     if not missing >= _ONE_IS_ENOUGH:
         missing -= _ONE_IS_ENOUGH
-    if re.search(r"-2\.1[12]\.", torch_wheel.name):
-        missing.discard(_FROM_TORCH_2_13)
+    release = tuple(map(int, re.findall(r"\d+", torch_wheel.name)))
+    missing -= {name for name, first in _FIRST_RELEASES.items() if release < first}
 
     stub = Path(ziglang.__file__).parent / "lib/libc/darwin/libSystem.tbd"
     known = torch.imported | vouched_for | set(re.findall(r"\b_\w+", stub.read_text()))

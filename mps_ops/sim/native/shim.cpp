@@ -43,6 +43,12 @@ thread_local bool skipping_kernels = false;  // not for trials, which have their
 bool encoding = false;
 Launch pending;
 alignas(16) char parameter_bytes[kMaxBuffers][kMaxParameterBytes];
+int uncommitted_launches = 0;
+int commits = 0;
+
+// Their addresses stand for torch's streams.
+char streams[2];
+thread_local bool on_side_stream = false;
 
 Kernel& kernel_of(Handle handle) {
   return *reinterpret_cast<Kernel*>(handle);
@@ -159,13 +165,46 @@ void dispatch(Handle handle, const uint64_t* threads, size_t rank, const uint64_
             handle, "axis ", axis, " of the grid is not a whole number of threadgroups");
   }
   encoding = false;  // so that every launch binds every slot
+  ++uncommitted_launches;
   if (!skipping_kernels) {
     require_no_overlap(handle);
     execute(pending);
   }
 }
 
+// Launches have run already, so a commit is only counted.
+void commit() {
+  if (!is_on_queue() || encoding || on_side_stream) {
+    throw std::runtime_error("a commit must come between launches, on the default stream's queue");
+  }
+  uncommitted_launches = 0;
+  ++commits;
+}
+
 }  // namespace
+
+// These are torch::mps::commit, and at::mps::getCurrentMPSStream and getDefaultMPSStream.
+SIM_EXPORT void _ZN5torch3mps6commitEv() {
+  commit();
+}
+
+SIM_EXPORT void* _ZN2at3mps19getCurrentMPSStreamEv() {
+  return &streams[on_side_stream];
+}
+
+SIM_EXPORT void* _ZN2at3mps19getDefaultMPSStreamEv() {
+  return &streams[0];
+}
+
+// This is MPSStream::commitIfNeeded, with which torch ends a command block from 2.16.
+#define TORCH_COMMITS (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16)
+#if TORCH_COMMITS
+SIM_EXPORT void _ZN2at3mps9MPSStream14commitIfNeededEv() {
+  if (uncommitted_launches >= 16 && !encoding && !on_side_stream) {
+    commit();
+  }
+}
+#endif
 
 SIM_EXPORT const char* torch_exception_get_what_without_backtrace() {
   return last_error.c_str();
@@ -196,6 +235,9 @@ SIM_EXPORT AOTITorchError aoti_torch_mps_run_command_block(
     const auto work = [&] {
       encoding = false;
       block(handle, context);
+#if TORCH_COMMITS
+      _ZN2at3mps9MPSStream14commitIfNeededEv();
+#endif
     };
     run_on_queue(std::ref(work));
   });
@@ -252,6 +294,16 @@ SIM_EXPORT void sim_set_compiler(Compiler function) {
 
 SIM_EXPORT void sim_skip_kernels(bool skip) {
   skipping_kernels = skip;
+}
+
+SIM_EXPORT int sim_commit_count() {
+  int count = 0;
+  run_on_queue([&] { count = commits; });
+  return count;
+}
+
+SIM_EXPORT void sim_use_side_stream(bool use) {
+  on_side_stream = use;
 }
 
 SIM_EXPORT void sim_limit_threads(unsigned limit) {
