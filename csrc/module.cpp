@@ -59,6 +59,19 @@ void observe_in_python(py::object observer) {
   });
 }
 
+void raise_errors_in_python(py::object of_stock_call, py::object of_allocation) {
+  ErrorSources sources;
+  sources.of_stock_call = [callback = of_stock_call.release()] {
+    const py::gil_scoped_acquire gil;
+    callback();
+  };
+  sources.of_allocation = [callback = of_allocation.release()](const Allocation& allocation) {
+    const py::gil_scoped_acquire gil;
+    callback(allocation.sizes, allocation.strides, allocation.dtype);
+  };
+  set_error_sources(std::move(sources));
+}
+
 py::object device_facts() {
 #ifdef __APPLE__
   if (const std::optional<DeviceFacts> facts = read_device_facts()) {
@@ -91,6 +104,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("implement_operator", &implement_in_python);
   module.def("set_variant", &set_variant);
   module.def("set_observer", &observe_in_python);
+  module.def("set_error_sources", &raise_errors_in_python);
   module.def("observe_launches", &observe_launches);
   module.def("clear_plan_cache", [] { PlanCache::instance().clear(); });
   module.def("plan_cache_statistics", &plan_cache_statistics);

@@ -22,6 +22,7 @@ constexpr size_t kMaxOperators = 64;
 // Never freed: they refer to Python objects.
 std::array<const Operator*, kMaxOperators> operators;
 std::atomic<const Observer*> observer;
+std::atomic<const ErrorSources*> error_sources;
 
 std::atomic<bool> observing_launches;
 std::atomic<int64_t> current_variant;
@@ -31,8 +32,19 @@ OwnedTensor allocate(const Allocation& allocation) {
   const AOTITorchError code = aoti_torch_empty_strided(
       allocation.sizes.size(), allocation.sizes.data(), allocation.strides.data(), allocation.dtype,
       aoti_torch_device_type_mps(), 0, &tensor);
+  if (code != AOTI_TORCH_SUCCESS && error_sources != nullptr) {
+    error_sources.load()->of_allocation(allocation);
+  }
   AbiLibrary::torch().check(code, "allocation");
   return OwnedTensor(tensor);
+}
+
+void call_stock(const std::string& name, StableIValue* stack) {
+  const AOTITorchError code = torch_call_dispatcher(name.c_str(), "", stack, TORCH_TARGET_VERSION);
+  if (code != AOTI_TORCH_SUCCESS && error_sources != nullptr) {
+    error_sources.load()->of_stock_call();
+  }
+  AbiLibrary::torch().check(code, name.c_str());
 }
 
 // Returns the plan's allocations.
@@ -65,8 +77,7 @@ void run(size_t index, StableIValue* stack) {
     }
     if (!stock.empty()) {
       call.disown();
-      AbiLibrary::torch().check(
-          torch_call_dispatcher(stock.c_str(), "", stack, TORCH_TARGET_VERSION), stock.c_str());
+      call_stock(stock, stack);
       return;
     }
     first_allocation = call.tensors().size();
@@ -131,6 +142,10 @@ void set_variant(int64_t variant) {
 
 void set_observer(Observer function) {
   observer = new Observer(std::move(function));
+}
+
+void set_error_sources(ErrorSources sources) {
+  error_sources = new ErrorSources(std::move(sources));
 }
 
 void observe_launches(bool on) {

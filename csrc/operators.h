@@ -25,4 +25,12 @@ using Observer = std::function<void(const std::string& note)>;
 void set_observer(Observer observer);
 void observe_launches(bool on);
 
+// Torch's C interface reduces an exception to a code. After a failure, these throw the exception
+// itself, with its type. They return if they have none.
+struct ErrorSources {
+  std::function<void()> of_stock_call;
+  std::function<void(const Allocation&)> of_allocation;
+};
+void set_error_sources(ErrorSources sources);
+
 }  // namespace mps_ops

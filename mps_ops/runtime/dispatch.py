@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from mps_ops import _C
-from mps_ops.runtime import kernels, private_torch, tracing
+from mps_ops.runtime import errors, kernels, private_torch, tracing
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.keys import KeyReader, kind_of
 from mps_ops.runtime.native import NativePlan, native_allocation, native_launches
@@ -14,11 +14,23 @@ from mps_ops.runtime.spec import Spec
 
 Planner = Callable[..., Sequence[Spec]]  # (plan, *arguments) to results, which it has allocated
 
+_schemas: dict[private_torch.OpOverload, str] = {}
+_library = torch.library.Library("mps_ops", "FRAGMENT")
+
 
 def define(schema: str) -> private_torch.OpOverload:
     _C.define_operator(schema)
     op: private_torch.OpOverload = getattr(torch.ops.mps_ops, schema.partition("(")[0]).default
+    _schemas[op] = schema
     return op
+
+
+def _relay_to(stock: private_torch.OpOverload) -> private_torch.OpOverload:
+    """Defines the operator through which the executor calls `stock` and gets its exceptions."""
+    relay = define(f"_relay{_schemas[stock]}")
+    kernel = errors.keeping_errors(private_torch.bare_call(stock))
+    _library.impl(relay, kernel, "CompositeImplicitAutograd")
+    return relay
 
 
 def implement(
@@ -30,6 +42,7 @@ def implement(
 ) -> None:
     """`label` gives a call's name in a trace; `stock` takes what the planner cannot."""
     signature = [kind_of(each) for each in private_torch.argument_types(op)]
+    relay = _relay_to(stock)
 
     @private_torch.hidden_from_dynamo
     def plan_call(key: bytes) -> NativePlan:
@@ -40,7 +53,7 @@ def implement(
             results = planner(plan, *arguments)
         except Unsupported as reason:
             note = tracing.fallback_note(label(*arguments), str(reason))
-            return NativePlan(stock_operator=stock.name(), note=note)
+            return NativePlan(stock_operator=relay.name(), note=note)
         return NativePlan(
             [native_allocation(spec) for spec in plan.allocations],
             native_launches(plan, kernels.handle_of),
