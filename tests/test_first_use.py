@@ -1,5 +1,7 @@
 """A kernel is trusted only after its trial, and one that fails is set aside."""
 
+import ctypes
+import itertools
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,11 @@ import torch
 from support import assert_matches, check_linear, exact, fenced, needs_simulator, weights
 
 import mps_ops
+from mps_ops import _C
 from mps_ops.catalogue import FAMILIES
-from mps_ops.runtime import device, kernels, trials, verdicts
+from mps_ops.runtime import device, kernels, settings, trials, verdicts
+from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.spec import Spec
 from mps_ops.sim import executor
 
 pytestmark = [needs_simulator, pytest.mark.usefixtures("untried_kernels")]
@@ -142,6 +147,82 @@ def test_a_verdict_holds_for_one_source_chip_macos_and_torch(change, operands, t
     kernels.forget_all()
     check_linear(*operands)
     assert len(tried) == (1 if change == "nothing" else 2)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "release", "is_new"),
+    [
+        ("PYTORCH_MPS_FAST_MATH", "1", "2.11.0", True),
+        ("PYTORCH_MPS_FAST_MATH", "0", "2.11.0", False),
+        ("PYTORCH_MPS_METAL_VERSION", "3.1", "2.15.0", True),
+        ("PYTORCH_MPS_METAL_VERSION", "3.1", "2.14.0", False),
+    ],
+)
+def test_a_verdict_holds_for_one_way_of_compiling(
+    variable, value, release, is_new, operands, tried, monkeypatch
+):
+    monkeypatch.setattr(settings, "shader_options", settings.shader_options.__wrapped__)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(release))
+    check_linear(*operands)
+    monkeypatch.setenv(variable, value)
+    kernels.forget_all()
+    check_linear(*operands)
+    assert len(tried) == 1 + is_new
+
+
+def fail_calls(monkeypatch, owner, name, error, numbers):
+    """Makes the calls with these numbers raise, counting from 0."""
+    original = getattr(owner, name)
+    counter = itertools.count()
+
+    def failing(*args):
+        if next(counter) in numbers:
+            raise error
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "number", "error"),
+    [
+        (trials, "moved_whole", 0, torch.AcceleratorError("index 9 is out of bounds")),
+        (torch.Tensor, "cpu", 0, torch.AcceleratorError("pending before the launch")),
+        (torch.Tensor, "cpu", 1, torch.AcceleratorError("another thread's, meanwhile")),
+        (trials, "moved_whole", 0, RuntimeError("MPS backend out of memory")),
+        (trials, "replay", 0, torch.OutOfMemoryError("no room")),
+        (trials, "fault_in", 0, RuntimeError("DefaultCPUAllocator: can't allocate memory")),
+        (_C, "compile_kernel", 0, RecursionError("too deep")),
+        (_C, "compile_kernel", 0, KeyboardInterrupt()),
+    ],
+)
+def test_the_callers_error_is_raised_and_sets_no_kernel_aside(
+    owner, name, number, error, operands, favourite, monkeypatch
+):
+    fail_calls(monkeypatch, owner, name, error, {number})
+    with pytest.raises(type(error)) as caught:
+        torch.ops.mps_ops.linear(*operands)
+    assert caught.value is error
+    assert favourite in check_linear(*operands)[0].kernel
+
+
+def test_a_gpu_error_that_follows_each_launch_is_the_kernels(operands, monkeypatch):
+    fail_calls(monkeypatch, torch.Tensor, "cpu", torch.AcceleratorError("page fault"), {1, 3})
+    with pytest.raises(RuntimeError, match=r"set aside.*page fault"):
+        torch.ops.mps_ops.linear(*operands)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_a_trial_launches_the_largest_threadgroup_that_its_kernel_allows(family, simulate):
+    simulate("M5" if "MPP" in family.name else "M1")
+    for kernel in family.samples()[: family.typical]:
+        trial = kernel.trial(torch.Generator())
+        plan = Plan(device.required_device(), len(trial.inputs))
+        trial.plan(plan, *map(Spec.of, trial.inputs))
+        handle = ctypes.c_void_p(kernels.compile_kernel(kernel))
+        largest = max(launch.group_size for launch in plan.launches)
+        allowed = executor.native().sim_max_threads(handle)
+        assert max(largest, 64) == allowed, kernel.name  # no kernel declares under 64
 
 
 @pytest.mark.parametrize("damage", [b"", b"[]", b'{"fault": null}', b"\xff\0"])

@@ -1,5 +1,7 @@
 """The plan cache, traces, the debug dial and threads."""
 
+import inspect
+import re
 import sys
 
 import pytest
@@ -10,7 +12,7 @@ import mps_ops
 from mps_ops import _C
 from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import assemble
-from mps_ops.runtime import keys
+from mps_ops.runtime import keys, settings
 from mps_ops.runtime.device import required_device
 
 linear = torch.ops.mps_ops.linear
@@ -163,6 +165,28 @@ def test_importing_loads_neither_the_simulator_nor_dynamo():
         """,
         simulated=False,
     )
+
+
+@pytest.mark.parametrize(
+    ("texts", "is_strict"), [("0 n N no No f False off", False), ("1 y YES true t on", True)]
+)
+def test_the_spellings_of_strict(texts, is_strict, monkeypatch, recwarn):
+    for text in texts.split():
+        monkeypatch.setenv("MPS_OPS_STRICT", f"{text} ")
+        assert settings.is_strict() == is_strict, text
+    assert not recwarn
+    monkeypatch.setenv("MPS_OPS_STRICT", "maybe")
+    with pytest.warns(UserWarning, match="'maybe' means 1"):
+        assert settings.is_strict()
+
+
+@needs_simulator
+@pytest.mark.parametrize("chip", ["M1", "M5"])
+def test_the_simulator_answers_each_question_of_torch_backends_mps(chip, simulate):
+    simulate(chip)
+    asked = set(re.findall(r"torch\._C\.(\w+)", inspect.getsource(torch.backends.mps)))
+    assert {name for name in asked if not hasattr(torch._C, name)} == set()
+    assert torch._C._mps_has_mpp() == (chip == "M5")  # torch.backends.mps asks it from 2.16
 
 
 def test_a_macro_cannot_carry_code():

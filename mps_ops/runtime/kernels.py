@@ -86,11 +86,12 @@ def _admit(kernel: Kernel) -> None:
     try:
         verdict = verdicts.load(kernel)
         if verdict is None or verdict.fault is None:
-            handle = compile_kernel(kernel)
+            with trials.blamed_on_kernel():
+                handle = compile_kernel(kernel)
         if verdict is None:
             verdict = verdicts.Verdict(trials.find_fault(kernel, handle))
             verdicts.store(kernel, verdict)
-    except RuntimeError as error:
+    except trials.KernelError as error:
         _set_aside[kernel] = f"could not be compiled and run: {error}"
         return
     if verdict.fault is None:

@@ -1,9 +1,10 @@
 """The first-use check: runs a kernel's trial on the GPU and compares it with the CPU."""
 
+import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 import torch
@@ -26,6 +27,24 @@ _C.define_operator("_replay(int ticket, Tensor(a!)[] slots) -> ()")
 _C.implement_operator("_replay", ["i", "[T"], lambda key: _waiting_plans[KeyReader(key).read("i")])
 
 
+class KernelError(RuntimeError):
+    """A kernel could not be compiled, tried or launched, through no fault of the caller."""
+
+
+@contextlib.contextmanager
+def blamed_on_kernel() -> Iterator[None]:
+    """Turns the block's errors into KernelError, unless memory or the stack has run out."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, RecursionError):
+        raise
+    except RuntimeError as error:
+        # The MPS and CPU allocators may raise a plain RuntimeError.
+        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+            raise
+        raise KernelError(str(error)) from error
+
+
 def find_fault(kernel: Kernel, handle: int) -> str | None:
     """What is wrong with the kernel's results, if anything."""
     outcome: Future[str | None] = Future()
@@ -44,12 +63,31 @@ def find_fault(kernel: Kernel, handle: int) -> str | None:
 
 
 def _run_trial(kernel: Kernel, handle: int) -> str | None:
-    trial = kernel.trial(torch.Generator().manual_seed(0))
-    plan = Plan(required_device(), next_slot=len(trial.inputs))
-    outputs = trial.plan(plan, *(Spec.of(each, slot) for slot, each in enumerate(trial.inputs)))
+    with blamed_on_kernel():
+        trial = kernel.trial(torch.Generator().manual_seed(0))
+        plan = Plan(required_device(), next_slot=len(trial.inputs))
+        specs = (Spec.of(tensor, slot) for slot, tensor in enumerate(trial.inputs))
+        outputs = trial.plan(plan, *specs)
 
-    results = run_on_blanks(plan, trial.inputs, outputs, {kernel: handle}.__getitem__)
-    return fault_in(trial, results)
+    def launch() -> list[torch.Tensor]:
+        slots = _slots_for(plan, trial.inputs)
+        # Waiting for the GPU raises any error that the caller's earlier work has left pending.
+        slots[0].new_zeros(1).cpu()
+        with blamed_on_kernel():
+            replay(NativePlan(launches=native_launches(plan, {kernel: handle}.__getitem__)), slots)
+        return [slots[output.slot] for output in outputs]
+
+    on_gpu = launch()
+    try:
+        results = [tensor.cpu() for tensor in on_gpu]
+    except RuntimeError:
+        # Another thread's work may have failed meanwhile. The kernel's own error would come again.
+        on_gpu = launch()
+        with blamed_on_kernel():
+            on_gpu[0].cpu()
+        raise
+    with blamed_on_kernel():
+        return fault_in(trial, results)
 
 
 def fault_in(trial: Trial, results: Sequence[torch.Tensor]) -> str | None:
@@ -63,12 +101,16 @@ def run_on_blanks(
     outputs: Sequence[Spec],
     handle_of: Callable[[Kernel], int],
 ) -> list[torch.Tensor]:
-    """A kernel that faults raises nothing and writes nothing, so outputs start as NaN."""
-    blanks = [blank(spec) for spec in plan.allocations]
-    slots = [moved_whole(tensor, "mps") for tensor in (*inputs, *blanks)]
+    slots = _slots_for(plan, inputs)
     replay(NativePlan(launches=native_launches(plan, handle_of)), slots)
     # Not torch.mps.synchronize(), which goes around torch's queue.
     return [slots[output.slot].cpu() for output in outputs]
+
+
+def _slots_for(plan: Plan, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """A kernel that faults raises nothing and writes nothing, so outputs start as NaN."""
+    blanks = [blank(spec) for spec in plan.allocations]
+    return [moved_whole(tensor, "mps") for tensor in (*inputs, *blanks)]
 
 
 def blank(spec: Spec, device: str = "cpu") -> torch.Tensor:

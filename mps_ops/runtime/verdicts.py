@@ -46,6 +46,7 @@ def _subject(kernel: Kernel) -> dict[str, object]:
         "chip": device.name,
         "macos_build": device.macos_build,
         "torch": str(torch.__version__),
+        **settings.shader_options()._asdict(),
     }
 
 

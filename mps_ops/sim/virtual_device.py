@@ -47,7 +47,7 @@ def _patch_torch() -> None:
         "_has_mps": True,
         "_mps_compileShader": ShaderLibrary,
         "_mps_get_name": lambda: required_device().name,
-        "_mps_is_mpp_available": lambda: MppConfig.obstacle(required_device()) is None,
+        "_mps_has_mpp": lambda: MppConfig.obstacle(required_device()) is None,
         "_mps_get_core_count": lambda: required_device().cores,
         "_mps_is_on_macos_or_newer": lambda *version: required_device().macos_version >= version,
     }

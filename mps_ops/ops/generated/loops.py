@@ -75,8 +75,9 @@ class LoopKernel(Kernel):
         )
 
     def launch(
-        self, plan: Plan, loop: Loop, binding: Binding, most_lanes: int = _MOST_LANES
+        self, plan: Plan, loop: Loop, binding: Binding, row_lanes: int | None = None
     ) -> None:
+        """`row_lanes` fixes the size of the threadgroup that takes a long row."""
         in_quads = self._moves_in_quads(loop, binding)
         width, items = (QUAD, self.items) if in_quads else (1, self.items // 2)
         group_size = _THREADS
@@ -94,8 +95,9 @@ class LoopKernel(Kernel):
         elif self.walk == ROWS and lanes <= SIMDGROUP_WIDTH:
             lanes = 1 << (lanes - 1).bit_length()
         elif self.walk == ROWS:
-            rounds = -(-lanes // most_lanes)
-            lanes = group_size = -(-lanes // (rounds * SIMDGROUP_WIDTH)) * SIMDGROUP_WIDTH
+            rounds = -(-lanes // (row_lanes or _MOST_LANES))
+            simdgroups = -(-lanes // (rounds * SIMDGROUP_WIDTH))
+            lanes = group_size = row_lanes or simdgroups * SIMDGROUP_WIDTH
         threads = rows * slices * lanes
         if threads >= INDEX_LIMIT:
             raise Unsupported(f"a loop over {loop.sizes} needs 2^31 threads or more")
@@ -138,17 +140,22 @@ class LoopKernel(Kernel):
 
     def trial(self, generator: torch.Generator) -> Trial:
         """Long rows in quads, short ones out of them, and short ones in them."""
+        few_lanes = 2 * SIMDGROUP_WIDTH  # so that a long row takes several rounds
+        cases = [(276, 9, 5, few_lanes), (11, 3, 5, few_lanes), (12, 2, 5, few_lanes)]
+        if self.walk == ROWS:
+            # These rows have a quad for every thread of the largest threadgroup.
+            cases.append((276, 9, 2, _MOST_LANES))
         samples = []
-        for inner, middle in (276, 9), (11, 3), (12, 2):
-            sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], 5)
+        for inner, middle, rows, lanes in cases:
+            sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], rows)
             if self.walk == COLUMNS:
                 sizes = (inner % 32, 37, *sizes[2:-1], 2)
             elif self.walk == ROWS and self.depth == 1 and inner > 2**8:
-                sizes = (inner * middle, 5)
+                sizes = (inner * middle, rows)
             loop = Loop(self.walk, tuple(sizes), self.depth, 2 if self.walk == COLUMNS else 1)
 
-            def launch(plan: Plan, binding: Binding, loop: Loop = loop) -> None:
-                self.launch(plan, loop, binding, most_lanes=2 * SIMDGROUP_WIDTH)
+            def launch(plan: Plan, binding: Binding, loop: Loop = loop, lanes: int = lanes) -> None:
+                self.launch(plan, loop, binding, lanes)
 
             samples.append(
                 (LoopSample(self.program, generator, loop.sizes, loop.depth, loop.slices), launch)
