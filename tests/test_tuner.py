@@ -16,6 +16,7 @@ from mps_ops.runtime import device, kernels
 from mps_ops.sim import executor
 from mps_ops.tuning import timing
 from mps_ops.tuning.timing import Timing
+from mps_ops.tuning.tuner import tune_each
 
 FEW_TILES = (tiles.SMALL, tiles.TINY, tiles.SHORT_32)
 RIVAL = str(tiles.SHORT_32)
@@ -74,7 +75,7 @@ def test_a_real_run_times_forward_and_backward_against_stock(operands, capsys):
         torch.ops.mps_ops.linear(x, w.requires_grad_(), activation="gelu").sum().backward()
         torch.ops.mps_ops.matmul(x.view(2, 15, 20), w.t().detach().view(20, 2, 20).transpose(0, 1))
     assert torch.equal(state, torch.get_rng_state())
-    assert "tuning" in capsys.readouterr().err
+    assert "tuning" not in capsys.readouterr().err  # it is no terminal
     (entry,) = stored()
     assert len(entry["results"]) == 4
     for result in entry["results"].values():
@@ -202,7 +203,7 @@ def test_a_block_that_raises_measures_nothing(operands, script):
         b"[]",
         b"\xff\0",
         b'{"format": "1"}',
-        b'{"format": 1, "machines": [{"machine": {}, "results": {"x": 1}}]}',
+        b'{"format": 1, "machines": 7}',
     ],
 )
 def test_a_corrupt_file_is_set_aside(damage, operands, script):
@@ -213,6 +214,56 @@ def test_a_corrupt_file_is_set_aside(damage, operands, script):
     (aside,) = measurements.path().parent.glob("*.corrupt-*")
     assert aside.read_bytes() == damage
     assert len(stored()) == 1
+
+
+def rewrite(document):
+    measurements.path().write_text(json.dumps(document))
+    measurements.reload()
+
+
+def test_unknown_fields_are_passed_over_and_kept(operands, script, recwarn):
+    script[RIVAL] = [0.5] * 7
+    tune(*operands)
+    (entry,) = stored()
+    (bucket,) = entry["results"]
+    document = {"format": 1, "machines": [entry]}
+    for level in document, entry, entry["machine"], entry["results"][bucket]:
+        level["note"] = ["mine"]
+    rewrite(document)
+    assert chosen(*operands) == RIVAL
+    list(tune_each([choice.read_problem("linear", *operands)], again=True))
+    assert len(script["races"]) == 2
+    assert json.loads(measurements.path().read_text()) == document
+    assert not recwarn
+
+
+@pytest.mark.parametrize("bad", [1, None, {}, {"machine": {}, "results": []}, {"winner": 3}])
+def test_a_damaged_entry_is_named_and_loses_no_other(bad, operands, script):
+    script[RIVAL] = [0.5] * 7
+    tune(*operands)
+    (entry,) = stored()
+    entry["results"]["odd"] = bad
+    rewrite({"format": 1, "machines": [bad, entry]})
+    with pytest.warns(RuntimeWarning, match=r"machines\[0\], machines\[1\].results\['odd'\]"):
+        assert chosen(*operands) == RIVAL
+    tune(fenced(70, 20), operands[1])
+    first, second = stored()
+    assert first == bad
+    assert second["results"].items() > entry["results"].items()
+
+
+@pytest.mark.filterwarnings("ignore:mps_ops could not read")
+@pytest.mark.parametrize("text", [None, '{"format": 1, "machines": []}', "corrupt"])
+def test_a_linked_file_is_written_through_its_link(text, operands, script, tmp_path):
+    target = tmp_path / "dotfiles" / "shared.json"
+    target.parent.mkdir()
+    if text:
+        target.write_text(text)
+    measurements.path().symlink_to("dotfiles/shared.json")
+    measurements.reload()
+    tune(*operands)
+    assert measurements.path().is_symlink()
+    assert len(json.loads(target.read_text())["machines"]) == 1
 
 
 def test_a_file_from_a_newer_release_is_left_alone(operands, script):

@@ -22,6 +22,9 @@ from mps_ops.runtime.files import write_atomically
 FORMAT = 1
 STOCK = "stock"
 
+_FACTS = ("chip", "cores", "macos", "torch", "kernels")  # the keys of _machine()
+
+Document = dict[str, Any]  # the file's JSON
 Machine = frozenset[tuple[str, Any]]
 Results = dict[Machine, dict[str, "Measurement"]]
 
@@ -78,9 +81,12 @@ def store(problem: GemmProblem, device: Device, measurement: Measurement) -> Non
     pending = _unsaved.setdefault(file, {})
     pending.setdefault(_machine(device), {})[bucket_of(problem)] = measurement
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{file}.lock"):
-            write_atomically(file, _to_text(_merged(_read_or_set_aside(file), pending)))
+        target = Path(os.path.realpath(file))  # so that all links to one file share a lock
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{target}.lock"):
+            document = _read_or_set_aside(file)
+            _add_to(document, pending)
+            write_atomically(file, json.dumps(document, indent=2) + "\n")
         pending.clear()
     except (OSError, _TooNew) as error:
         message = f"mps_ops cannot save to {file}, so tuning lasts for this process only: {error}"
@@ -108,7 +114,7 @@ def _machine(device: Device) -> Machine:
 @functools.cache
 def _known(file: Path) -> Results:
     try:
-        stored = _read_or_set_aside(file)
+        stored = _results_in(_read_or_set_aside(file), file)
     except (OSError, _TooNew) as error:
         warnings.warn(f"mps_ops ignores {file}: {error}", RuntimeWarning, stacklevel=1)
         stored = {}
@@ -119,47 +125,79 @@ def _merged(old: Results, new: Results) -> Results:
     return {machine: {**old.get(machine, {}), **new.get(machine, {})} for machine in old | new}
 
 
-def _read_or_set_aside(file: Path) -> Results:
+def _read_or_set_aside(file: Path) -> Document:
     try:
-        return _from_text(file.read_bytes())
+        return _parsed(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        return {}
+        pass
     except _Corrupt as error:
-        aside = file.with_name(f"{file.name}.corrupt-{time.time_ns()}")
-        os.replace(file, aside)
+        target = os.path.realpath(file)
+        aside = f"{target}.corrupt-{time.time_ns()}"
+        os.replace(target, aside)
         message = f"mps_ops could not read {file} ({error}), and has moved it to {aside}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return {}
+    return {"format": FORMAT, "machines": []}
 
 
-def _from_text(text: bytes) -> Results:
+def _parsed(text: bytes) -> Document:
     try:
-        document = json.loads(text)
+        document: Document = json.loads(text)
         if document["format"] <= FORMAT:
-            return {
-                frozenset(entry["machine"].items()): {
-                    bucket: _checked(Measurement(**fields))
-                    for bucket, fields in entry["results"].items()
-                }
-                for entry in document["machines"]
-            }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            if not isinstance(document["machines"], list):
+                raise TypeError("machines is not a list")
+            return document
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _Corrupt(f"{type(error).__name__}: {error}") from None
     raise _TooNew(f"it has format {document['format']}, from a newer mps_ops")
 
 
-def _checked(measurement: Measurement) -> Measurement:
-    if not all(isinstance(each, str) for each in measurement[:3]):
-        raise TypeError(f"expected text in {measurement[:3]}")
-    return measurement
+def _machine_in(entry: Any) -> Machine | None:
+    """Returns the machine that an item of `machines` is for, or None if the item is damaged."""
+    try:
+        machine = frozenset((fact, entry["machine"][fact]) for fact in _FACTS)
+        return machine if isinstance(entry["results"], dict) else None
+    except (KeyError, TypeError):
+        return None
 
 
-def _to_text(results: Results) -> str:
-    machines = [
-        {
-            "machine": dict(sorted(machine)),
-            "results": {bucket: found[bucket]._asdict() for bucket in sorted(found)},
-        }
-        for machine, found in results.items()
-    ]
-    return json.dumps({"format": FORMAT, "machines": machines}, indent=2) + "\n"
+def _measurement_in(fields: Any) -> Measurement | None:
+    """Returns the measurement that a bucket holds, or None if it is damaged."""
+    try:
+        measurement = Measurement(*(fields[name] for name in Measurement._fields))
+    except (KeyError, TypeError):
+        return None
+    return measurement if all(isinstance(text, str) for text in measurement[:3]) else None
+
+
+def _results_in(document: Document, file: Path) -> Results:
+    results: Results = {}
+    damaged = []
+    for index, entry in enumerate(document["machines"]):
+        machine = _machine_in(entry)
+        if machine is None:
+            damaged.append(f"machines[{index}]")
+            continue
+        for bucket, fields in entry["results"].items():
+            if measurement := _measurement_in(fields):
+                results.setdefault(machine, {})[bucket] = measurement
+            else:
+                damaged.append(f"machines[{index}].results[{bucket!r}]")
+    if damaged:
+        message = f"mps_ops ignores these damaged entries of {file}: {', '.join(damaged)}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return results
+
+
+def _add_to(document: Document, results: Results) -> None:
+    """Adds the results in place, and keeps whatever else the document holds, known or not."""
+    # Where a machine has two entries, the later one is read last and so wins.
+    entries = {_machine_in(entry): entry for entry in document["machines"]}
+    for machine, found in results.items():
+        if machine not in entries:
+            entries[machine] = {"machine": dict(sorted(machine)), "results": {}}
+            document["machines"].append(entries[machine])
+        buckets = entries[machine]["results"]
+        for bucket, measurement in found.items():
+            old = buckets.get(bucket)
+            buckets[bucket] = {**(old if isinstance(old, dict) else {}), **measurement._asdict()}
+        entries[machine]["results"] = dict(sorted(buckets.items()))

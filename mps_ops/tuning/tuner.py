@@ -49,7 +49,9 @@ def tune_each(problems: Iterable[GemmProblem], *, again: bool = False) -> Iterat
         for problem in problems
         if problem.flops and (again or measurements.find(problem, device) is None)
     }
-    with tqdm(by_bucket.values(), desc="tuning", unit="shape", disable=not by_bucket) as progress:
+    if not by_bucket:
+        return
+    with tqdm(by_bucket.values(), desc="tuning", unit="shape", disable=None) as progress:
         for problem in progress:
             progress.set_postfix_str(str(problem))
             if measurement := _measure(problem, device):
