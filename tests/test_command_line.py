@@ -1,3 +1,4 @@
+import argparse
 import importlib.util
 import json
 import platform
@@ -8,7 +9,7 @@ from dataclasses import replace
 import pytest
 from support import needs_simulator, run_python
 
-from mps_ops.cli import main
+from mps_ops.cli import bench, main, tune
 from mps_ops.registry import tiles
 from mps_ops.runtime import device
 
@@ -26,7 +27,7 @@ def test_doctor(capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr()
     assert device.required_device().name in printed.out
-    assert "checking" in printed.err
+    assert "checking" not in printed.err  # it is no terminal
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["ok"]
@@ -114,6 +115,49 @@ def test_tune(capsys, monkeypatch):
         printed = capsys.readouterr().out
         assert ("M=20 N=24 K=16 NT float16: chose" in printed) == measures
         assert "1 of 1 problems have a result" in printed
+
+
+def options_of(command, *arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return parser.parse_args(arguments)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--dtype=fp16", "--dtype=float16"),
+        ("--dtype=half", "--dtype=float16"),
+        ("--dtype=BF16", "--dtype=bfloat16"),
+        ("--dtype=torch.float32", "--dtype=float32"),
+        ("64X32X16", "64x32x16"),
+        ("64 \N{MULTIPLICATION SIGN} 32 * 16", "64x32x16"),
+        ("1X8X6X6, O8, K3", "1x8x6x6,o8,k3"),
+        ("Linear", "linear"),
+        ("--model=resnet50", "--model=resnet-50"),
+        ("--model=GPT-2", "--model=gpt2"),
+        ("--model=mobilenet_v2", "--model=mobilenet-v2"),
+    ],
+)
+def test_other_spellings(typed, meant):
+    assert options_of(bench, typed) == options_of(bench, meant)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "ResNet-50"])
+def test_a_models_name_stands_for_its_reference_layers(name):
+    (layers,) = options_of(tune, name).shapes
+    (convolutions,) = options_of(tune, "conv").shapes
+    assert layers == [layer for layer in convolutions if layer[0].startswith("resnet50 ")]
+    assert layers
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+@pytest.mark.parametrize(("command", "word"), [("tune", "tuning"), ("bench", "timing")])
+def test_progress_shows_only_on_a_terminal(command, word, is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(tiles, "TILES", (tiles.TINY,))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    assert main([command, "20x16x24", "--dtype", "fp16"]) == 0
+    assert (word in capsys.readouterr().err) == is_terminal
 
 
 def test_bench(capsys, tmp_path):

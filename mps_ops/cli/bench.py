@@ -11,7 +11,7 @@ from tqdm import tqdm
 from mps_ops.cli import bench_models, shapes
 from mps_ops.cli.machine import CannotRun, open_device, versions
 from mps_ops.tuning.comparison import Row, compare
-from mps_ops.tuning.models import MODELS
+from mps_ops.tuning.models import MODELS, plain_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--model",
+        type=_model_name,
         choices=MODELS,
         help="time a whole model as stock, converted and compiled, in place of layers",
     )
@@ -41,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
     rows: list[Row] = []
     status = 0
     try:
-        for label, problem in tqdm(shapes.problems(options, device), desc="timing", leave=False):
+        for label, problem in tqdm(
+            shapes.problems(options, device), desc="timing", leave=False, disable=None
+        ):
             rows += compare(label, problem, options.configs)
     except KeyboardInterrupt:  # show what there is
         status = 130
@@ -60,7 +63,12 @@ def run(options: argparse.Namespace) -> int:
     return status or int(any(row.fault and row.library == "mps_ops" for row in rows))
 
 
+def _model_name(text: str) -> str:
+    return next((name for name in MODELS if plain_name(name) == plain_name(text)), text)
+
+
 def _count(text: str) -> int | None:
+    text = text.strip().lower()
     if text != "all" and not (text.isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"expected a positive number or 'all', not {text!r}")
     return None if text == "all" else int(text)
@@ -69,7 +77,11 @@ def _count(text: str) -> int | None:
 def _require_drawable(file: Path) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         raise CannotRun("--chart needs matplotlib: run `pip install matplotlib`.")
-    if file.suffix not in (".png", ".svg", ".pdf") or not file.parent.is_dir() or file.is_dir():
+    if (
+        file.suffix.lower() not in (".png", ".svg", ".pdf")
+        or not file.parent.is_dir()
+        or file.is_dir()
+    ):
         raise CannotRun(f"--chart needs a .png, .svg or .pdf in a folder that exists, not {file}.")
 
 

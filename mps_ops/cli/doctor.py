@@ -58,7 +58,7 @@ def _check_families(device: Device) -> list[dict[str, Any]]:
     }
     available = [family for family in FAMILIES if not family.obstacle(device)]
     samples = [(family.name, kernel) for family in available for kernel in family.samples()]
-    for name, kernel in tqdm(samples, desc="checking", unit="kernel", leave=False):
+    for name, kernel in tqdm(samples, desc="checking", unit="kernel", leave=False, disable=None):
         results[name]["checks"].append({"kernel": kernel.name, "fault": kernels.run_trial(kernel)})
     return list(results.values())
 

@@ -20,8 +20,14 @@ from mps_ops.registry.reference_shapes import REFERENCE_SHAPES, Shape
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import INDEX_LIMIT, Unsupported
 from mps_ops.runtime.spec import Spec
+from mps_ops.tuning.models import plain_name
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in METAL_TYPES}
+_DTYPE_ALIASES = {
+    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
+}
 _MOST_SIMULATED_FLOPS = 1e7
 
 Layers = list[tuple[str, Shape | ConvShape]]  # each with its label
@@ -39,14 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_parse,
         metavar="LAYER",
         help=f"a linear layer, as MxKxN; a channels_last convolution, as {NOTATION}; "
-        "or the reference shapes, as linear or conv (default: both)",
+        "or the reference shapes, as linear, conv or a model such as resnet50 (default: all)",
     )
     parser.add_argument(
         "--dtype",
         action="append",
+        type=_dtype_name,
         choices=_DTYPES,
-        help="may be given more than once (default: all three)",
+        help="or fp32, fp16 or bf16; may be given more than once (default: all three)",
     )
+
+
+def _dtype_name(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
 
 
 def problems(options: argparse.Namespace, device: Device) -> list[tuple[str, GemmProblem]]:
@@ -94,15 +106,24 @@ def _problem(
         raise CannotRun(f"{label} is past our limits: {reason}.") from None
 
 
-def _parse(text: str) -> Layers:
+def _parse(typed: str) -> Layers:
+    text = re.sub(r"[*\N{MULTIPLICATION SIGN}]", "x", typed.strip().lower())
+    text = re.sub(r"\s*([x,])\s*", r"\1", text)
     if text in _REFERENCES:
         return _REFERENCES[text]
+    of_model = [
+        layer
+        for layer in _REFERENCES["conv"]
+        if plain_name(layer[0].split()[0]) == plain_name(text)
+    ]
+    if of_model:
+        return of_model
     if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text, re.ASCII):
         m, k, n = map(int, text.split("x"))
         return [(text, Shape(text, m, k, n))]
     if "," not in text:
         examples = "512x768x3072, 8x64x56x56,o128,k3,s2,p1, linear or conv"
-        raise argparse.ArgumentTypeError(f"expected something like {examples}, not {text!r}")
+        raise argparse.ArgumentTypeError(f"expected something like {examples}, not {typed!r}")
     try:
         return [(text, parse_conv(text))]
     except ValueError as error:

@@ -125,3 +125,8 @@ MODELS = {
     "mobilenet-v2": Model("MobileNetV2, batch 32", _mobilenet, "images"),
     "sd15-unet": Model("Stable Diffusion 1.5 UNet, batch 2", _unet, None, "diffusers"),
 }
+
+
+def plain_name(name: str) -> str:
+    """Drops the case and the punctuation of a model's name, which people write in many ways."""
+    return "".join(filter(str.isalnum, name.lower()))
