@@ -48,6 +48,8 @@ jobs:
           path: dist
       - name: Install
         run: python -m pip install "torch==${{ matrix.torch }}" "$(ls dist/*.whl)[dev]"
+      - name: Give the wheel's extension to the checkout, which `python -m` imports first
+        run: unzip dist/*.whl 'mps_ops/_C.*.so'
       - name: Compile every kernel variant
         run: python -m tools.compile_variants
       - name: Compile each tile as Metal 3.1, as on macOS 14
@@ -59,14 +61,9 @@ jobs:
         if: ${{ !cancelled() }}
         run: mps-ops doctor --json | tee doctor.json
         shell: bash
-      - name: Run the tests, if it supports the GEMM
+      - name: Run the tests that this GPU supports
         if: ${{ !cancelled() }}
-        run: |
-          if jq -e '.device.family >= 7' doctor.json; then
-            python -m pytest -q
-          else
-            echo "::notice::This GPU has no simdgroup matrices, so the tests were not run."
-          fi
+        run: python -m pytest -q -p tools.macos.skip_simdgroup
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
