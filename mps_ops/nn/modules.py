@@ -20,7 +20,7 @@ class Linear(torch.nn.Linear):
     __module__ = "mps_ops.nn"  # what pickles store, wherever this class may move
 
     def forward(self, input: Tensor) -> Tensor:
-        is_small = min(self.in_features, self.out_features) < rules.LEAST_SIDE_FOR_STOCK
+        is_small = not rules.may_be_left_to_stock(min(self.in_features, self.out_features))
         if is_small or torch.compiler.is_exporting():  # a saved program holds public names only
             return functional.linear(input, self.weight, self.bias)
         return _cautious_linear(input, self.weight, self.bias, None, "none")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
 from mps_ops.registry.problems import VECTOR_BYTES, GemmProblem
+from mps_ops.runtime import settings
 from mps_ops.runtime.device import OLDEST_FAMILY, Device
 
 SIMDGROUP_WIDTH = 32
@@ -147,6 +148,8 @@ class MppConfig(_CooperativeConfig):
     def obstacle(device: Device) -> str | None:
         if device.macos_version < OLDEST_MPP_MACOS:
             return "needs macOS {}.{} or later".format(*OLDEST_MPP_MACOS)
+        if (version := settings.shader_options().metal_version) not in (None, "4.0"):
+            return f"needs Metal 4.0, but PYTORCH_MPS_METAL_VERSION is {version}"
         return Config.obstacle(device)
 
     def mismatch(self, problem: GemmProblem) -> str | None:

@@ -1,5 +1,6 @@
 """The tiles that we expect to be best for a convolution. None is measured on an Apple GPU."""
 
+import math
 from collections.abc import Iterator
 
 from mps_ops.registry import rules, tiles
@@ -57,3 +58,9 @@ def stock_may_be_faster(problem: ConvProblem, device: Device) -> bool:
         return True
     is_large = problem.flops >= rules.LEAST_FLOPS_FOR_STOCK
     return is_large and problem.n >= 64 and min(problem.m, problem.k) >= rules.LEAST_SIDE_FOR_STOCK
+
+
+def gains_from_matrix_units(problem: ConvProblem) -> bool:
+    """Windows overlap, so the tensors' own sizes count. Few filters fill little of a unit."""
+    elements = sum(math.prod(problem.shape.of(name)) for name in ("input", "weight", "output"))
+    return problem.n > 16 and rules.gains_from_matrix_units(problem, elements)

@@ -14,7 +14,10 @@ from mps_ops.runtime.device import Device
 LEAST_SIDE_FOR_STOCK = 256  # below it, a GEMM is not bound by arithmetic
 LEAST_FLOPS_FOR_STOCK = 2 * 1024**3
 FAMILY_WITH_MATRIX_UNITS = 10  # M5
+# Without its matrix units, an M5 does 21 to 29 FLOP in the time that it moves a byte.
+MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY = 32
 
+_LEAST_FLOPS_FOR_MATRIX_UNITS = 2**26  # fewer take an M5 about as long as stock's launch does
 _MOST_CORES_OF_A_BASE_CHIP = 10
 
 Rule = tuple[Config, str]  # with its reason
@@ -24,6 +27,26 @@ def stock_may_be_faster(problem: GemmProblem) -> bool:
     """metalBLAS found stock about level with its best, or ahead, past 1024^3."""
     shortest_side = min(problem.m, problem.n, problem.k)
     return problem.flops >= LEAST_FLOPS_FOR_STOCK and shortest_side >= LEAST_SIDE_FOR_STOCK
+
+
+def may_be_left_to_stock(side: int) -> bool:
+    """Whether any rule can give stock a GEMM with a side of this length.
+
+    A 16-bit GEMM does fewer FLOP a byte than its shortest side is long.
+    """
+    return side >= LEAST_SIDE_FOR_STOCK or side > MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY
+
+
+def gains_from_matrix_units(problem: GemmProblem, elements: int | None = None) -> bool:
+    """Whether the product, which moves this many elements, is bound by 16-bit arithmetic.
+
+    The units multiply float32 no faster, unless they round it, which PyTorch does not allow.
+    """
+    m, n, k = problem.m, problem.n, problem.k
+    elements = elements or problem.batch * (m * k + k * n + m * n)
+    bound_by_arithmetic = problem.flops > MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY * 2 * elements
+    is_large = problem.flops >= _LEAST_FLOPS_FOR_MATRIX_UNITS
+    return problem.dtype.itemsize == 2 and bound_by_arithmetic and is_large
 
 
 def favourites(problem: GemmProblem, device: Device) -> Iterator[Rule]:

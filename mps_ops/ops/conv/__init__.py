@@ -19,6 +19,7 @@ from mps_ops.registry.choice import choose
 from mps_ops.registry.configs import Config
 from mps_ops.registry.conv_configs import DepthwiseConfig, WinogradConfig
 from mps_ops.registry.conv_problems import ConvProblem, Role
+from mps_ops.registry.matrix_units import require_no_idle_units
 from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.spec import LARGEST_ALIGNMENT, Spec, dense_strides
 
@@ -31,6 +32,8 @@ def plan_conv(
     conv = Conv.of(call, out, preactivation, fused)
     problem, gemm = read_conv(conv)
     for config in choose(problem, plan.device, plan.variant, cautious=call.cautious):
+        if call.cautious:
+            require_no_idle_units(plan, problem, config)
         if try_config(plan, gemm, config) if gemm else _try_config(plan, conv, problem, config):
             return
     raise Unsupported(f"no kernel is left for {problem}")

@@ -10,6 +10,7 @@ from mps_ops.ops.gemm.kernels import GemmKernel
 from mps_ops.registry import tiles
 from mps_ops.registry.choice import choose
 from mps_ops.registry.configs import Config, MppConfig
+from mps_ops.registry.matrix_units import require_no_idle_units
 from mps_ops.registry.problems import Epilogue, OperandLayout
 from mps_ops.runtime.plan import Kernel, Plan, Unsupported
 
@@ -18,6 +19,8 @@ def plan_gemm(plan: Plan, gemm: Gemm, *, cautious: bool = False) -> None:
     """Layers are `cautious`: they leave large problems to stock until those are measured."""
     gemm = gemm.with_one_row_if_possible()
     for config in choose(gemm.problem, plan.device, plan.variant, cautious=cautious):
+        if cautious:
+            require_no_idle_units(plan, gemm.problem, config)
         if try_config(plan, gemm, config):
             return
     raise Unsupported(f"no kernel is left for {gemm.problem}")
