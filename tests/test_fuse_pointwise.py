@@ -55,8 +55,9 @@ def rotary(x, cos, sin):
 @each_dtype
 def test_a_chain_is_one_kernel_each_way(dtype):
     def chain(x, y, bias):
+        """It jumps only on its inputs: in 16 bits, a later jump follows eager, not float64."""
         t = F.gelu(x * 1.5 + bias, approximate="tanh") - y.abs().sqrt()
-        return torch.where(t > 0.25, t, torch.lerp(x, y, 0.3)).clamp(-2, 2) ** 2
+        return torch.where(x > 0.25, t, torch.lerp(x.clamp(-2, 2), y, 0.3)) ** 2
 
     operands = fenced(7, 37, dtype=dtype), fenced(7, 37, dtype=dtype), fenced(7, 37, dtype=dtype)
     check_fused(chain, *operands, backward=1)

@@ -26,6 +26,10 @@ def kind_of(dtype: torch.dtype) -> str:
     return "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "long"
 
 
+def is_16_bit(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
 class Operation(NamedTuple):
     metal: str  # with {0}, {1} and {2} for its arguments
     reference: Callable[..., Any]
@@ -73,6 +77,7 @@ OPERATIONS = {
         for name, sign in _COMPARISONS.items()
     },
     **{cast_name(dtype): _cast_to(dtype) for dtype in STORED_AS},
+    "fma": Operation("fma({0}, {1}, {2})", lambda x, y, z: x * y + z),
     "neg": Operation("-{0}", torch.neg),
     "abs": Operation("abs({0})", torch.abs),
     "floor": Operation("floor({0})", torch.floor, jumps=True),
@@ -84,8 +89,11 @@ OPERATIONS = {
     "copysign": Operation("copysign({0}, {1})", torch.copysign, jumps=True),
     "fmod": Operation("fmod({0}, {1})", torch.fmod, jumps=True),
     "remainder": Operation("floor_remainder({0}, {1})", torch.remainder, jumps=True),
+    # floor_quotient() loses the sign of a zero.
     "floor_divide": Operation(
-        "floor_quotient({0}, {1})", functools.partial(torch.div, rounding_mode="floor"), jumps=True
+        "copysign(floor_quotient({0}, {1}), {0} / {1})",
+        functools.partial(torch.div, rounding_mode="floor"),
+        jumps=True,
     ),
     "pow": Operation("power({0}, {1})", torch.pow),
     "maximum": Operation("maximum({0}, {1})", torch.maximum),

@@ -1,6 +1,7 @@
 """The nodes. Each is a tensor of known shape, and has the strides that it would have if stored.
 
 A floating node's dtype says only how it would be stored: the arithmetic is all in float32.
+lowering/rounding.py decides which values are rounded even if they are not stored.
 """
 
 import itertools
@@ -30,6 +31,7 @@ class Node:
     strides: Sizes
     sources: tuple["Node", ...]
     serial: int = field(default_factory=_serials.__next__, init=False)  # sources have lower ones
+    is_exact: bool = field(default=False, kw_only=True)  # whether it leads to a step that jumps
 
     @property
     def numel(self) -> int:
@@ -263,6 +265,10 @@ def pointwise(op: str, *operands: Operand, dtype: torch.dtype | None = None) -> 
 
 def where(condition: Node, if_true: Operand, if_false: Operand) -> Node:
     return pointwise("where", condition, if_true, if_false)
+
+
+def with_gradient_of(value: Node, model: Node) -> Node:
+    return pointwise("first", value, model)
 
 
 def copy(node: Node, dtype: torch.dtype | None = None, strides: Sizes | None = None) -> Node:

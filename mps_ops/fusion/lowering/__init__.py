@@ -14,6 +14,7 @@ from mps_ops.fusion.lowering import (
     norms,
     products,
     reductions,
+    rounding,
     views,
 )
 from mps_ops.fusion.lowering.context import Context
@@ -63,7 +64,10 @@ class Lowering(Context):
             result = rule.lower(*[self] * rule.takes_context, *args, **kwargs)
             if rule.in_place and not isinstance(result, Changed):
                 result = Changed(args[0], [(args[0], result)])
-            for target, value in result.updates if isinstance(result, Changed) else ():
+            updates = result.updates if isinstance(result, Changed) else ()
+            if rounding.jumps(rule.name):
+                rounding.round_operands([value for _, value in updates] or leaves(Node, result))
+            for target, value in updates:
                 self.memory.update(target, value)
         except (
             ArithmeticError,

@@ -7,7 +7,7 @@ from typing import Any
 from mps_ops.fusion.graph import nodes, shaping
 from mps_ops.fusion.graph.nodes import Node, Operand, Unfusable, pointwise, where
 from mps_ops.fusion.lowering.arithmetic import in_floats
-from mps_ops.fusion.lowering.promotion import operand
+from mps_ops.fusion.lowering.promotion import finished_as, in_range, operand, promoted
 from mps_ops.fusion.lowering.rules import axis_of, finished, lowers
 
 _SELU_ALPHA = 1.6732632423543772
@@ -18,11 +18,22 @@ def _between(x: Node, low: Operand, high: Operand) -> Node:
     return where(x <= low, low, where(x >= high, high, x))
 
 
+def _hard_limited(x: Node, low: Operand, high: Operand) -> Node:
+    """As _between, but a -0.0 on a bound of 0 stays as it is."""
+    value = where(x < low, low, where(x > high, high, x))
+    return nodes.with_gradient_of(value, _between(x, low, high))
+
+
 def _gelu_tanh(x: Node) -> Node:
     """As in kernels/activations.h: no tanh to overflow, and a cube that stays finite."""
     near = _between(x, -30, 30)
     linear = 2 * math.sqrt(2 / math.pi)
     return x * pointwise("gate", near * (near * near * (0.044715 * linear) + linear))
+
+
+def _hardsigmoid(x: Node) -> Node:
+    slope = where(pointwise("abs", x) < 3, x / 6, 0)  # which is none at NaN
+    return nodes.with_gradient_of(_between(x + 3, 0, 6) / 6, slope)
 
 
 def _softplus(x: Node) -> Node:
@@ -40,7 +51,7 @@ def _elu(x: Node, alpha: Operand, stretch: Operand = 1) -> Node:
 FORMULAS: dict[str, Callable[[Node], Node]] = {
     "none": lambda x: x,
     "relu": lambda x: pointwise("relu", x),
-    "relu6": lambda x: _between(x, 0, 6),
+    "relu6": lambda x: _hard_limited(x, 0, 6),
     "gelu": lambda x: x * pointwise("normal_cdf", x),
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x: x * pointwise("gate", x),
@@ -48,11 +59,11 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {
     "tanh": lambda x: pointwise("tanh", x),
     "mish": lambda x: x * pointwise("tanh", _softplus(x)),
     "selu": lambda x: _elu(x, _SELU_ALPHA) * _SELU_SCALE,
-    "hardsigmoid": lambda x: _between(x + 3, 0, 6) / 6,
+    "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _between(x + 3, 0, 6) / 6,
-    "logsigmoid": lambda x: -_softplus(-x),
-    "softsign": lambda x: x / (pointwise("abs", x) + 1),
-    "tanhshrink": lambda x: x - pointwise("tanh", x),
+    "logsigmoid": lambda x: 0 - _softplus(-x),
+    "softsign": lambda x: x / finished_as(pointwise("abs", x) + 1, x.dtype),
+    "tanhshrink": lambda x: x - finished_as(pointwise("tanh", x), x.dtype),
 }
 
 
@@ -100,12 +111,14 @@ def _celu(input: Node, alpha: Any = 1.0, inplace: bool = False) -> Any:
 
 @lowers("hardtanh")
 def _hardtanh(input: Node, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Any:
-    return activate(lambda x: _between(x, operand(min_val), operand(max_val)), input, inplace)
+    low, high = (operand(in_range(bound, input.dtype)) for bound in (min_val, max_val))
+    return activate(lambda x: _hard_limited(x, low, high), input, inplace)
 
 
 @lowers("threshold")
 def _threshold(input: Node, threshold: Any, value: Any, inplace: bool = False) -> Any:
-    return activate(lambda x: where(x <= operand(threshold), operand(value), x), input, inplace)
+    filling = operand(in_range(value, input.dtype))
+    return activate(lambda x: where(x <= operand(threshold), filling, x), input, inplace)
 
 
 @lowers("softplus")
@@ -119,14 +132,16 @@ def _softplus_rule(input: Node, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
 
 @lowers("hardshrink")
 def _hardshrink(input: Node, lambd: Any = 0.5) -> Any:
-    return activate(lambda x: where(pointwise("abs", x) <= operand(lambd), 0, x), input)
+    return activate(lambda x: where(pointwise("abs", x) <= promoted(lambd, x.dtype), 0, x), input)
 
 
 @lowers("softshrink")
 def _softshrink(input: Node, lambd: Any = 0.5) -> Any:
     def formula(x: Node) -> Node:
-        margin = operand(lambd)
-        return where(pointwise("abs", x) <= margin, 0, x - where(x > 0, margin, -margin))
+        """Eager rounds the margin for the gradient alone."""
+        size, margin = pointwise("abs", x), operand(lambd)
+        value = where(size <= margin, 0, x - where(x > 0, margin, -margin))
+        return nodes.with_gradient_of(value, where(size <= promoted(lambd, x.dtype), 0, x))
 
     return activate(formula, input)
 

@@ -1,5 +1,6 @@
 """Arithmetic, comparisons, logic and the maths functions."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,12 @@ from mps_ops.fusion.lowering.promotion import (
     cast,
     finished_as,
     floating_dtype,
+    in_range,
     operand,
+    promoted,
     result_dtype,
 )
+from mps_ops.fusion.lowering.rounding import round_operands
 from mps_ops.fusion.lowering.rules import lowers
 from mps_ops.runtime.spec import dense_strides
 
@@ -23,12 +27,13 @@ Formula = Callable[..., Node]
 
 
 def in_floats(formula: Formula, *values: Any) -> Node:
-    return _fresh(formula(*map(operand, values)), floating_dtype(*values))
+    dtype = floating_dtype(*values)
+    return _fresh(formula(*(promoted(value, dtype) for value in values)), dtype)
 
 
 def _promoted(formula: Formula, *values: Any, kinds: str = "float long") -> Node:
     dtype = result_dtype(*values)
-    operands = [operand(each, dtype) for each in values]
+    operands = [promoted(value, dtype) for value in values]
     if operands[0].kind not in kinds:
         raise Unfusable(f"we have no such kernel for {dtype}")
     return _fresh(formula(*operands), dtype)
@@ -104,35 +109,69 @@ def _rsub(input: Any, other: Any, *, alpha: Any = 1) -> Node:
 
 def _with_alpha(op: str, input: Any, other: Any, alpha: Any) -> Node:
     def formula(x: Node, y: Node) -> Node:
-        return pointwise(op, x, y if alpha == 1 else y * operand(alpha, y.dtype))
+        return pointwise(op, x, y if alpha == 1 else y * promoted(in_range(alpha, dtype), dtype))
 
+    dtype = result_dtype(input, other)
     return _promoted(formula, input, other)
 
 
 def _mul(input: Any, other: Any) -> Node:
-    is_logic = result_dtype(input, other) == torch.bool
-    return _promoted(_op("and" if is_logic else "mul"), input, other, kinds="float long bool")
+    dtype = result_dtype(input, other)
+    if dtype.is_floating_point:
+        factors = (other, input) if _is_number(input) else (input, other)
+        return _scaled(_op("mul"), *factors)
+    return _promoted(_op("and" if dtype == torch.bool else "mul"), input, other, kinds="long bool")
+
+
+def _is_number(value: Any) -> bool:
+    return not isinstance(value, Node) or (isinstance(value, nodes.Scalar) and not value.is_tensor)
+
+
+def _is_single(value: Any) -> bool:
+    return not isinstance(value, Node) or value.numel == 1
+
+
+def _scaled(formula: Formula, input: Any, other: Any) -> Node:
+    """Eager does not round a factor or a divisor that is a single number."""
+    dtype = floating_dtype(input, other)
+    second = operand(other) if _is_single(other) else promoted(other, dtype)
+    return _fresh(formula(promoted(input, dtype), second), dtype)
 
 
 @lowers("div divide true_divide truediv __truediv__ __div__")
 def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
-        return in_floats(_op("truediv"), input, other)
-    formulas: dict[str, Formula] = {
-        "floor": _op("floor_divide"),
-        "trunc": lambda x, y: pointwise("trunc", x / y),
-    }
-    return _promoted(formulas[rounding_mode], input, other, kinds="float")
+        if _is_number(input):  # Python's `2 / x` is a reciprocal and a product
+            return _mul(in_floats(lambda x: 1 / x, other), input)
+        return _scaled(_op("truediv"), input, other)
+    dtype = result_dtype(input, other)
+    if not dtype.is_floating_point:
+        raise Unfusable(f"we have no such kernel for {dtype}")
+
+    def truncated(x: Node, y: Node) -> Node:
+        value = pointwise("trunc", x / y if _is_single(other) else finished_as(x / y, dtype))
+        # Its gradient is 0 even where that of x / y is not finite.
+        return nodes.with_gradient_of(value, pointwise("floor_divide", x, y))
+
+    formulas: dict[str, Formula] = {"floor": _op("floor_divide"), "trunc": truncated}
+    quotient = _scaled(formulas[rounding_mode], input, other)
+    round_operands([quotient])
+    return quotient
+
+
+def _square_in_a_power(x: Node) -> Node:
+    """Eager rounds it in bfloat16, though not in float16."""
+    return finished_as(x * x, x.dtype) if x.dtype == torch.bfloat16 else x * x
 
 
 _CHEAP_POWERS: dict[float, Formula] = {
     1: lambda x: x,
     2: lambda x: x * x,
-    3: lambda x: x * x * x,
+    3: lambda x: _square_in_a_power(x) * x,
     0.5: _op("sqrt"),
     -0.5: _op("rsqrt"),
     -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -2: lambda x: nodes.with_gradient_of(1 / _square_in_a_power(x), (1 / x) * (1 / x)),
 }
 
 
@@ -166,7 +205,9 @@ def _log_add_exp(x: Node, y: Node) -> Node:
 
 def _x_log_y(x: Node, y: Node) -> Node:
     has_no_logarithm = (y <= 0) | _equal(y, math.inf)
-    return x * pointwise("log", where(_equal(x, 0) & has_no_logarithm, 1, y))
+    logarithm = pointwise("log", where(_equal(x, 0) & has_no_logarithm, 1, y))
+    value = x * finished_as(logarithm, result_dtype(x, y))
+    return nodes.with_gradient_of(where(_equal(x, 0) & _equal(y, y), 0, value), value)
 
 
 def _hypot(x: Node, y: Node) -> Node:
@@ -182,15 +223,15 @@ def _is_infinite(x: Node) -> Node:
 
 
 def _compare(op: str, input: Any, other: Any) -> Node:
-    """In the promoted dtype, to which a number is rounded first."""
+    """In the promoted dtype, to which a number is rounded or wrapped first."""
     dtype = result_dtype(input, other)
-    if dtype.is_floating_point:
-        return pointwise(op, cast(input, dtype), cast(other, dtype))
-    return pointwise(op, operand(input, torch.int64), operand(other, torch.int64))
+    dtype = torch.int64 if dtype == torch.bool else dtype
+    return pointwise(op, promoted(input, dtype), promoted(other, dtype))
 
 
 def _logic(op: str, *values: Any) -> Node:
-    return pointwise(op, *(operand(each, torch.bool) for each in values))
+    dtype = result_dtype(*values)
+    return pointwise(op, *(operand(promoted(value, dtype), torch.bool) for value in values))
 
 
 def _register_binary() -> None:
@@ -203,9 +244,8 @@ def _register_binary() -> None:
     _binary("mul multiply __mul__ __rmul__", _mul)
     _binary("", _div, "__rtruediv__ __rdiv__")
     _binary("", _pow, "__rpow__")
-    _binary(
-        "floor_divide floordiv __floordiv__", only("float", _op("floor_divide")), "__rfloordiv__"
-    )
+    floored = functools.partial(_div, rounding_mode="floor")
+    _binary("floor_divide floordiv __floordiv__", floored, "__rfloordiv__")
     _binary("remainder mod __mod__", only("float", _op("remainder")), "__rmod__")
     _binary("fmod", only("float", _op("fmod")))
     _binary("maximum", lambda x, y: extreme("maximum", x, y))
@@ -242,6 +282,8 @@ lowers("isfinite")(lambda input: pointwise("abs", operand(input)) < math.inf)
 def _where(condition: Node, input: Any, other: Any) -> Node:
     if condition.dtype != torch.bool:
         raise Unfusable(f"its condition is {condition.dtype}")
+    if not (dtype := result_dtype(input, other)).is_floating_point:
+        input, other = in_range(input, dtype), in_range(other, dtype)
     return _promoted(
         lambda x, y: where(operand(condition, torch.bool), x, y),
         input,
@@ -257,8 +299,19 @@ def _where_method(input: Node, condition: Node, other: Any) -> Node:
 
 @lowers("masked_fill")
 def masked_fill(input: Node, mask: Node, value: Any) -> Node:
-    filled = _where(mask, cast(value, input.dtype), input)
+    filled = _where(mask, cast(in_range(value, input.dtype), input.dtype), input)
     return nodes.copy(filled, input.dtype, dense_strides(filled.shape))
+
+
+def _clamp_for_gradients(x: Node, low: Node | None, high: Node | None) -> Node:
+    """Selects the operand that eager gives the gradient to. At a NaN, that is none."""
+    if low is None:
+        assert high is not None
+        return where(x <= high, x, where(x > high, high, 0))
+    if high is None:
+        return where(x >= low, x, where(x < low, low, 0))
+    bound = where((x > high) | (high < low), high, where((x < low) & (low < high), low, 0))
+    return where((x >= low) & (x <= high), x, bound)
 
 
 @lowers("clamp clip")
@@ -266,16 +319,19 @@ def _clamp(input: Node, min: Any = None, max: Any = None) -> Node:
     bounds = {op: bound for op, bound in (("lt", min), ("gt", max)) if bound is not None}
 
     def formula(x: Node, *limits: Node) -> Node:
+        value = x
         for (op, given), limit in zip(bounds.items(), limits, strict=True):
-            is_past = pointwise(op, x, limit)
+            is_past = pointwise(op, value, limit)
             if limit.kind == "float" and (isinstance(given, Node) or math.isnan(given)):
                 is_past |= pointwise("isnan", limit)
-            x = where(is_past, limit, x)
-        return x
+            value = where(is_past, limit, value)
+        low, high = (dict(zip(bounds, limits, strict=True)).get(op) for op in ("lt", "gt"))
+        return nodes.with_gradient_of(value, _clamp_for_gradients(x, low, high))
 
     if not bounds:
         raise ValueError("clamp needs a bound")
-    return _promoted(formula, input, *bounds.values())
+    dtype = result_dtype(input, *bounds.values())
+    return _promoted(formula, input, *(in_range(bound, dtype) for bound in bounds.values()))
 
 
 lowers("clamp_min")(lambda input, min: _clamp(input, min=min))
@@ -284,8 +340,9 @@ lowers("clamp_max")(lambda input, max: _clamp(input, max=max))
 
 @lowers("lerp")
 def _lerp(input: Node, end: Node, weight: Any) -> Node:
-    def formula(x: Node, y: Node, share: Node) -> Node:
+    def formula(x: Node, y: Node, promoted_weight: Node) -> Node:
         """From the nearer end, so that both ends are exact."""
+        share = operand(weight) if _is_number(weight) else promoted_weight
         is_near = pointwise("abs", share) < 0.5
         return where(is_near, x, y) + where(is_near, share, share - 1) * (y - x)
 
@@ -294,7 +351,9 @@ def _lerp(input: Node, end: Node, weight: Any) -> Node:
 
 @lowers("addcmul")
 def _addcmul(input: Node, tensor1: Node, tensor2: Node, *, value: Any = 1) -> Node:
-    return _promoted(lambda x, y, z: x + operand(value, x.dtype) * y * z, input, tensor1, tensor2)
+    dtype = result_dtype(input, tensor1, tensor2)
+    factor = operand(value if dtype.is_floating_point else in_range(value, dtype), dtype)
+    return _promoted(lambda x, y, z: x + factor * y * z, input, tensor1, tensor2)
 
 
 @lowers("addcdiv")

@@ -8,7 +8,7 @@ import torch
 from mps_ops.fusion.graph import layouts, nodes, shaping
 from mps_ops.fusion.graph.nodes import Node, Unfusable
 from mps_ops.fusion.lowering.context import Context
-from mps_ops.fusion.lowering.promotion import cast
+from mps_ops.fusion.lowering.promotion import cast, explicit_cast, in_range
 from mps_ops.fusion.lowering.rules import RULES, Changed, Rule, listed, lowers
 from mps_ops.fusion.scheduling.schedule import target
 from mps_ops.runtime.spec import dense_strides
@@ -49,7 +49,7 @@ def _to(
             device = each
     _require_our_device(device)
     result = nodes.stored_as(
-        cast(input, dtype or input.dtype), strides=_strides_for(input, memory_format)
+        explicit_cast(input, dtype or input.dtype), strides=_strides_for(input, memory_format)
     )
     return nodes.copy(result) if copy else result
 
@@ -58,9 +58,9 @@ for _name in "float half bfloat16 bool short int long".split():
     lowers(f"Tensor.{_name}")(
         lambda input, *, _as=_name, **named: _to(input, getattr(torch, _as), **named)
     )
-lowers("Tensor.byte")(lambda input: cast(input, torch.uint8))
+lowers("Tensor.byte")(lambda input: explicit_cast(input, torch.uint8))
 lowers("Tensor.type_as")(lambda input, other: _to(input, other))
-lowers("Tensor.type")(lambda input, dtype: cast(input, dtype))
+lowers("Tensor.type")(lambda input, dtype: explicit_cast(input, dtype))
 lowers("positive pos __pos__")(lambda input: input)
 
 
@@ -104,7 +104,8 @@ def _filled(
     model: Node, value: Any, shape: Any = None, *, dtype: Any = None, device: Any = None
 ) -> Node:
     _require_our_device(device)
-    filling = cast(value, dtype or model.dtype)
+    dtype = dtype or model.dtype
+    filling = cast(in_range(value, dtype), dtype)
     if shape is None:
         return nodes.copy(shaping.expand(filling, model.shape), strides=nodes.copy(model).strides)
     return nodes.copy(shaping.expand(filling, listed([shape])))
@@ -123,7 +124,8 @@ lowers("new_full")(
 
 @lowers("Tensor.copy_ Tensor.fill_")
 def _overwrite(input: Node, value: Any, non_blocking: bool = False) -> Changed:
-    return Changed(input, [(input, cast(value, input.dtype))])
+    convert = cast if getattr(value, "dtype", None) == input.dtype else explicit_cast
+    return Changed(input, [(input, convert(in_range(value, input.dtype), input.dtype))])
 
 
 lowers("Tensor.zero_")(lambda input: _overwrite(input, 0))

@@ -1,14 +1,16 @@
 """PyTorch's type promotion, and conversions between the kinds that a kernel computes in."""
 
 import functools
+import math
 import numbers
 from typing import Any
 
 import torch
 
-from mps_ops.codegen.operations import STORED_AS, cast_name, kind_of
+from mps_ops.codegen.operations import STORED_AS, cast_name, is_16_bit, kind_of
 from mps_ops.fusion.graph import nodes
 from mps_ops.fusion.graph.nodes import Node, Scalar, Unfusable, pointwise
+from mps_ops.fusion.lowering.rounding import round_as_eager
 
 _EXACT_IN_FLOAT32 = 2**24
 _CATEGORIES = {"bool": 0, "long": 1, "float": 2}
@@ -69,8 +71,30 @@ def operand(value: Any, dtype: torch.dtype = torch.float32) -> Node:
     return pointwise(cast_name(widest), value, dtype=widest)
 
 
+def promoted(value: Any, dtype: torch.dtype) -> Node:
+    """As eager hands it to a kernel of `dtype`, which a number or a 0-dim tensor may not fit."""
+    node = operand(value, dtype)
+    return node if torch.promote_types(node.dtype, dtype) == dtype else finished_as(node, dtype)
+
+
+def in_range(value: Any, dtype: torch.dtype) -> Any:
+    """For the arguments that eager does not let overflow. Stock then has the last word."""
+    if isinstance(value, int | float) and math.isfinite(value) and dtype != torch.bool:
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        if not min(limits.min, -limits.max) <= value <= limits.max:
+            raise Unfusable(f"{value} overflows {dtype}")
+    return value
+
+
+def explicit_cast(value: Any, dtype: torch.dtype) -> Node:
+    """A user's own cast, which starts from the value that eager would hold."""
+    if isinstance(value, Node) and (is_16_bit(value.dtype) or kind_of(dtype) != value.kind):
+        round_as_eager(value)
+    return cast(value, dtype)
+
+
 def cast(value: Any, dtype: torch.dtype) -> Node:
-    """As a user's own cast: it rounds there and then."""
+    """If it narrows the value, it rounds there and then."""
     node = operand(value, require_dtype(dtype))
     if node.dtype == dtype:
         return node
@@ -80,7 +104,7 @@ def cast(value: Any, dtype: torch.dtype) -> Node:
 
 
 def finished_as(node: Node, dtype: torch.dtype) -> Node:
-    """An integer wraps around at once. A float is rounded only if it is stored."""
+    """An integer wraps around at once. A float is rounded only if it is stored, or leads to a jump."""
     if node.kind == "float" == kind_of(dtype):
         return nodes.stored_as(node, dtype)
     return cast(node, dtype)

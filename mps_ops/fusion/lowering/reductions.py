@@ -11,7 +11,8 @@ from mps_ops.fusion.graph import nodes, products, shaping
 from mps_ops.fusion.graph.nodes import Node, Unfusable, pointwise, scalar, where
 from mps_ops.fusion.lowering.arithmetic import extreme
 from mps_ops.fusion.lowering.context import Context
-from mps_ops.fusion.lowering.promotion import cast, operand
+from mps_ops.fusion.lowering.promotion import explicit_cast, operand
+from mps_ops.fusion.lowering.rounding import round_as_eager
 from mps_ops.fusion.lowering.rules import axis_of, lowers
 from mps_ops.runtime.spec import dense_strides
 
@@ -29,7 +30,7 @@ def _axes(input: Node, dim: Dims) -> list[int]:
 
 
 def floating(input: Node, dtype: torch.dtype | None = None) -> Node:
-    input = input if dtype is None else cast(input, dtype)
+    input = input if dtype is None else explicit_cast(input, dtype)
     if input.kind != "float":
         raise Unfusable(f"we have no such reduction of {input.dtype}")
     return input
@@ -78,6 +79,16 @@ def _extreme_along(op: str, input: Node, dim: Dims = None, keepdim: bool = False
     return _result(shaping.reduce(op, floating(input), axes), input.dtype, axes, keepdim)
 
 
+def _shared_extreme(op: str, input: Node, axes: Sequence[int]) -> Node:
+    """Unlike amax's, its gradient is shared among the NaNs, if there are any."""
+    terms = shaping.detach(input)
+    best = shaping.reduce(op, terms, axes)
+    is_best = pointwise("eq", terms, best) | pointwise("isnan", terms)
+    count = shaping.reduce("sum", where(is_best, 1, 0), axes)
+    chosen = shaping.reduce("sum", where(is_best, input, 0), axes) / count
+    return nodes.with_gradient_of(best, chosen)
+
+
 def _first_extreme(op: str, input: Node, axis: int) -> tuple[Node, Node]:
     """And its index. Unlike amax's, the gradient goes to that one element."""
     if input.rank == 0 or input.shape[axis] > _COUNTABLE:
@@ -90,7 +101,7 @@ def _first_extreme(op: str, input: Node, axis: int) -> tuple[Node, Node]:
     is_best = pointwise("eq", terms, best) | pointwise("isnan", terms)
     index = shaping.reduce("min", where(is_best, places, math.inf), [axis])
     chosen = shaping.reduce("sum", where(pointwise("eq", places, index), input, 0), [axis])
-    return pointwise("first", best, chosen), index
+    return nodes.with_gradient_of(best, chosen), index
 
 
 def _max_or_min(
@@ -99,7 +110,8 @@ def _max_or_min(
     if isinstance(other := dim if other is None else other, Node):
         return extreme(f"{op}imum", input, other)
     if dim is None:
-        return _extreme_along(op, input)
+        axes = _axes(input, None)
+        return _result(_shared_extreme(op, floating(input), axes), input.dtype, axes, keepdim=False)
     axis = axis_of(input, dim)
     value, index = _first_extreme(op, input, axis)
     pair = (
@@ -182,7 +194,10 @@ def _vector_norm(
         )
     if ord not in (1, math.inf):
         raise Unfusable(f"we have no norm of order {ord}")
-    length = shaping.reduce("sum" if ord == 1 else "max", pointwise("abs", terms), axes)
+    if ord == math.inf or torch.is_grad_enabled():
+        round_as_eager(terms)
+    sizes = pointwise("abs", terms)
+    length = shaping.reduce("sum", sizes, axes) if ord == 1 else _shared_extreme("max", sizes, axes)
     return _result(length, terms.dtype, axes, keepdim)
 
 

@@ -10,7 +10,7 @@ import torch
 from mps_ops.fusion.graph import nodes, shaping
 from mps_ops.fusion.graph.nodes import Node, Pick, Unfusable
 from mps_ops.fusion.lowering.arithmetic import masked_fill
-from mps_ops.fusion.lowering.promotion import cast, result_dtype
+from mps_ops.fusion.lowering.promotion import cast, in_range, result_dtype
 from mps_ops.fusion.lowering.rules import RULES, Changed, axis_of, listed, lowers
 from mps_ops.runtime.spec import dense_strides
 
@@ -177,7 +177,7 @@ def _roll(input: Node, shifts: Any, dims: Any) -> Node:
 def _pad(input: Node, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Node:
     if mode != "constant":
         raise Unfusable(f"we pad with a constant, and not in mode {mode!r}")
-    filling = cast(0 if value is None else value, input.dtype)
+    filling = cast(0 if value is None else in_range(value, input.dtype), input.dtype)
     for index, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         axis = axis_of(input, -1 - index)
         kept = input.shape[axis] + min(before, 0) + min(after, 0)

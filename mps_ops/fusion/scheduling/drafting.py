@@ -56,7 +56,7 @@ def draft(roots: Sequence[Node], stored: Container[Node]) -> Draft:
     nest = Nest(tuple(walked.shape[axis] for axis in order if walked.shape[axis] != 1))
     while True:
         try:
-            expansion = Expansion(nest, _Others(stored, roots))
+            expansion = Expansion(nest, _Others(stored, roots), set(roots))
             counted = nest.counting(range(nest.extra, len(nest.sizes)))
             index = nest.index_from(nest.digits(counted, walked.shape, order), walked.rank)
             made = Draft(leader, expansion, index, {})
@@ -85,7 +85,7 @@ def _expand(made: Draft, roots: Sequence[Node]) -> None:
             index = _index_of(made, root)
         except NotLinear:
             raise Misfit from None
-        made.results[root] = expansion.value(root, index), expansion.offset_in(root, index)
+        made.results[root] = expansion.value_to_store(root, index), expansion.offset_in(root, index)
         rest = set(range(len(expansion.nest.sizes))) - made.results[root][1].counters
         if rest and rest != set(expansion.columns or ()):
             raise Misfit  # several threads would store one element

@@ -4,6 +4,7 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
+from mps_ops.codegen.operations import cast_name, is_16_bit
 from mps_ops.codegen.program import Step
 from mps_ops.fusion.graph import nodes
 from mps_ops.fusion.graph.nodes import Node
@@ -31,9 +32,9 @@ class Reach(NamedTuple):
 
 
 class Expansion:
-    def __init__(self, nest: Nest, stored: Container[Node]) -> None:
-        """What is `stored` is loaded. All else is computed."""
-        self.nest, self._stored = nest, stored
+    def __init__(self, nest: Nest, stored: Container[Node], roots: Container[Node]) -> None:
+        """What is `stored` is loaded. All else is computed, and this kernel stores the `roots`."""
+        self.nest, self._stored, self._roots = nest, stored, roots
         self.steps: dict[Step, int] = {}
         self.reaches: dict[Reach, int] = {}
         self.scalars: dict[nodes.Scalar, int] = {}
@@ -41,6 +42,8 @@ class Expansion:
         self.may_reduce = True
         self.product: tuple[Node, Linear] | None = None  # and the offset of the element in hand
         self.values: dict[tuple[Node, Index, Guards], int] = {}
+        self.call_results: set[int] = set()  # see codegen/contraction.py, for this and the next
+        self.exact: set[int] = set()
         self._guards: dict[int, Linear] = {}
 
     def step(
@@ -55,9 +58,22 @@ class Expansion:
         return self.nest.combine(index, node.strides, node.offset)
 
     def value(self, node: Node, index: Index, guards: Guards = ()) -> int:
+        """As its readers see it. Those in this kernel must agree with those that load it later."""
+        step = self.value_to_store(node, index, guards)
+        if isinstance(node, nodes.Product):
+            is_rounded = node.is_exact and node not in self._stored
+        else:
+            is_rounded = node in self._roots and not node.is_exact
+        if is_rounded and is_16_bit(node.dtype):
+            return self.step(cast_name(node.dtype), "float", (step,))
+        return step
+
+    def value_to_store(self, node: Node, index: Index, guards: Guards = ()) -> int:
         key = node, self.nest.broadcast(index, node.shape), guards
         if key not in self.values:
             self.values[key] = self._compute(*key)
+            if node.is_exact:
+                self.exact.add(self.values[key])
         return self.values[key]
 
     def _compute(self, node: Node, index: Index, guards: Guards) -> int:
@@ -97,6 +113,7 @@ class Expansion:
         if len(self.steps) > _MOST_STEPS:
             raise MustStore(node)
         if is_copy:
+            self.call_results.add(arguments[0])
             return arguments[0]
         assert isinstance(node, nodes.Pointwise)
         return self.step(node.op, node.kind, arguments)

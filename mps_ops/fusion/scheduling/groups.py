@@ -5,6 +5,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
+from mps_ops.codegen.contraction import uncontracted
 from mps_ops.codegen.program import Access, Program, Spread, Store
 from mps_ops.fusion.graph import nodes
 from mps_ops.fusion.graph.nodes import Node, Partial, Product, Write
@@ -22,6 +25,7 @@ from mps_ops.runtime.plan import CallFloat, Plan, Unsupported, require_small_ind
 from mps_ops.runtime.spec import Spec
 
 _ACCESSES_WORTH_A_STREAM = 4  # in registers
+_MINUS_ZERO = nodes.Scalar((), torch.float32, (), (), -0.0)
 
 
 class Body(NamedTuple):
@@ -132,9 +136,9 @@ def group_of(made: Draft, needed: Container[Node]) -> Group:
     )
     dtypes = tuple(each.dtype for each in buffers)
     program = Program(dtypes, accesses, tuple(made.expansion.steps), tuple(stores), result)
-    return Group(
-        roots, Body(program, buffers, addresses, list(made.expansion.scalars), loop), product
-    )
+    program = uncontracted(program, made.expansion.call_results, made.expansion.exact)
+    scalars = [*made.expansion.scalars, _MINUS_ZERO][: program.scalar_count]
+    return Group(roots, Body(program, buffers, addresses, scalars, loop), product)
 
 
 def _spread(made: Draft, loop: Loop | None, reach: Reach, address: Address) -> Spread:
