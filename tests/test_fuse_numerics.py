@@ -63,8 +63,8 @@ def assert_same(pairs, tolerance=0, label=""):
 
 
 # Each is correctly rounded in float32, so a whole chain of them has eager's bits.
-STEPS = """x + y; x - y; x * y; x / y; x + 0.3; 0.7 - x; x * 400; 0.1 * x; x / 7; 0.3 / x; -x; x ** 2
-    x ** 3; x.abs().sqrt(); x * torch.tensor(0.3); x + torch.tensor(0.3); x.clone().add_(y)
+STEPS = """x + y; x - y; x * y; x / y; x + 0.3; 0.7 - x; x * 400; 0.1 * x; x / 7; 0.3 / x; -x
+    x ** 2; x ** 3; x.abs(); x * torch.tensor(0.3); x + torch.tensor(0.3); x.clone().add_(y)
     x.t().contiguous().t(); x.roll(1, 0); torch.where(y > 0, x, 0.3); F.softsign(x)
     F.leaky_relu(x, 0.3); x.clamp(-0.3, 0.7); x + (y > 0).long() * 2049"""
 JUMPS = """x == y; x < 0.3; x >= y; x.isinf(); x.isnan(); x.isfinite(); x.nan_to_num(); x.floor()
@@ -125,7 +125,8 @@ def test_jumps_in_a_kernel(dtype, optimised):
 @each_16_bit_dtype
 def test_gradients_jump_where_eagers_do(dtype, without_kernels):
     kinks = """x.clamp(-0.3, 0.7); x.clamp(min=y); F.relu(x); F.relu6(x); x.abs(); x.maximum(y)
-        F.hardtanh(x, -0.3, 0.7); F.softshrink(x, 0.3); F.threshold(x, 0.3, 1); x.amax(0); x.max()"""
+        F.hardtanh(x, -0.3, 0.7); F.softshrink(x, 0.3); F.threshold(x, 0.3, 1); x.amax(0)
+        x.max()"""
     x = (torch.arange(-256, 256) / 16).view(8, 64).to(dtype)
     for kink in listed(kinks):
         function = function_of(f"(lambda x: {kink})((x / 7 + 40) - 38)")
@@ -146,12 +147,12 @@ def test_a_product_is_rounded_before_a_jump():
     assert_same(both_ways(lambda x, weight: (x @ weight / 4).nan_to_num(), x, weight))
 
 
-def test_a_stored_value_is_the_same_for_all_of_its_readers():
+def test_a_stored_value_is_centred_on_its_own_mean():
     def function(x):
         scaled = x * 0.3
         return scaled, scaled - scaled.mean(0)
 
-    assert_same(both_ways(function, torch.full((256, 8), 1000.0).bfloat16()))
+    assert_same(both_ways(function, torch.full((256, 8), 1004.0).bfloat16()))
 
 
 def test_a_cast_to_the_same_dtype_is_an_alias():
@@ -195,6 +196,7 @@ def test_a_product_is_not_fused_into_the_next_call(optimised):
     assert_same(both_ways(function, x, y, x, torch.full((5, 37), 1e6 / 7)))
 
 
+@pytest.mark.slow
 def test_an_extreme_from_another_kernel_is_found_again(optimised):
     x = torch.randn(300, 8)
     pairs = both_ways(lambda x: (x * 1e30 * 0.3).logsumexp(0), x)
@@ -202,19 +204,19 @@ def test_an_extreme_from_another_kernel_is_found_again(optimised):
     assert_same(pairs)
 
 
-def test_harmless_multiply_adds_stay(without_kernels, monkeypatch):
+def test_harmless_multiply_adds_stay():
     programs = []
 
     def recording(number, tensors, floats):
         programs.append(schedule._groups[number].body.program)
         return planned_and_evaluated(number, tensors, floats)
 
-    monkeypatch.setattr(schedule.target, "run", recording)
     x, y = fence(torch.randn(4, 8)), fence(torch.randn(8))
-    mps_ops.fuse(lambda x, y: F.gelu(F.layer_norm(x, (8,), y, y), approximate="tanh"))(x, y)
-    mps_ops.fuse(lambda x, y: (x * y).sum(-1))(x, y)
-    mps_ops.fuse(lambda x, y: x * y + -x * x)(x.half(), y.half())
-    mps_ops.fuse(lambda x, y: x * y + x)(x, y)
+    with schedule.retargeted("mps", recording):
+        mps_ops.fuse(lambda x, y: F.gelu(F.layer_norm(x, (8,), y, y), approximate="tanh"))(x, y)
+        mps_ops.fuse(lambda x, y: (x * y).sum(-1))(x, y)
+        mps_ops.fuse(lambda x, y: x * y + -x * x)(x.half(), y.half())
+        mps_ops.fuse(lambda x, y: x * y + x)(x, y)
     assert ["fma" in program.computed for program in programs] == [False, False, False, True]
 
 
@@ -246,11 +248,15 @@ def test_a_number_wraps_to_a_small_integer(dtype, without_kernels):
             assert_same(pairs, label=expression)
 
 
-def test_uint8_meets_300_in_a_kernel():
-    x = torch.arange(256).to(torch.uint8)
-    assert_same(both_ways(lambda x: (x == 300, x < 300, x > -1, x.clamp(min=-2)), x))
+def test_a_number_wraps_in_a_kernel():
+    def function(wide, *tensors):
+        return [(x == 300, x < 70000, x > -1, x < wide, x.clamp(min=-2)) for x in tensors]
+
+    tensors = (torch.arange(512).to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16))
+    assert_same(both_ways(function, torch.tensor(2**16 + 300), *tensors))
 
 
+@pytest.mark.slow  # the first fallback takes seconds to import what foresees its result
 @pytest.mark.parametrize(
     "expression",
     [

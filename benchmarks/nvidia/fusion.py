@@ -31,14 +31,19 @@ def _passes(
     backward = functools.partial(
         torch.autograd.grad, outputs, trained[: case.trained], seeds, retain_graph=True
     )
-    return functools.partial(function, *operands), backward
+    return functools.partial(torch.no_grad()(function), *operands), backward
 
 
-def _require_right(name: str, ours: Sequence[Work], exact: Sequence[Work]) -> None:
-    for work, reference in zip(ours, exact, strict=True):
-        for got, wanted in zip(leaves(Tensor, work()), leaves(Tensor, reference()), strict=True):
-            error = float((got.double() - wanted).norm() / wanted.norm())
-            assert error < _TOLERANCE, f"{name}: the error is {error:.1e}"
+def _require_right(
+    name: str, ours: Sequence[Work], exact: Sequence[Work], eager: Sequence[Work]
+) -> None:
+    """Where a step jumps, we round as eager does, and so may err as much as it does."""
+    for works in zip(ours, exact, eager, strict=True):
+        for got, wanted, stock in zip(*(leaves(Tensor, work()) for work in works), strict=True):
+            error, stock_error = (
+                float((value.double() - wanted).norm() / wanted.norm()) for value in (got, stock)
+            )
+            assert error < max(_TOLERANCE, 1.5 * stock_error), f"{name}: the error is {error:.1e}"
 
 
 def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
@@ -47,7 +52,9 @@ def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
     seeds = [torch.randn_like(operands[0]) for _ in outputs]
     ours = _passes(mps_ops.fuse(case.function), case, operands, seeds)
     precise = ([each.double() for each in tensors] for tensors in (operands, seeds))
-    _require_right(name, ours, _passes(case.function, case, *precise))
+    eager = _passes(case.function, case, operands, seeds)
+    _require_right(name, ours, _passes(case.function, case, *precise), eager)
+    del eager
     torch.compiler.reset()
     theirs = _passes(torch.compile(case.function, dynamic=False), case, operands, seeds)
     source, target = (torch.empty_like(operands[0]).normal_() for _ in range(2))

@@ -104,7 +104,7 @@ def cast(value: Any, dtype: torch.dtype) -> Node:
 
 
 def finished_as(node: Node, dtype: torch.dtype) -> Node:
-    """An integer wraps around at once. A float is rounded only if it is stored, or leads to a jump."""
+    """An integer wraps around at once. A float is rounded if it is stored, or leads to a jump."""
     if node.kind == "float" == kind_of(dtype):
         return nodes.stored_as(node, dtype)
     return cast(node, dtype)

@@ -48,9 +48,9 @@ def round_operands(results: Iterable[Node]) -> None:
 def round_as_eager(value: Node) -> None:
     """Rounds the value and all that leads to it, back to the inputs and the matrix products."""
     for node in nodes.ancestry([value], lambda node: node.is_exact or isinstance(node, Product)):
-        if isinstance(node, Pointwise) and node.op == "copy" and is_16_bit(node.dtype):
-            if not _fits(node.sources[0], node.dtype):
-                node.op = cast_name(node.dtype)
+        if _is_copy(node) and is_16_bit(node.dtype) and not _fits(node.sources[0], node.dtype):
+            assert isinstance(node, Pointwise)
+            node.op = cast_name(node.dtype)
         node.is_exact = True
 
 

@@ -54,9 +54,12 @@ def draft(roots: Sequence[Node], stored: Container[Node]) -> Draft:
     walked = leader.sources[0] if partials else leader
     order = partials[0].walk_order if partials else leader.order
     nest = Nest(tuple(walked.shape[axis] for axis in order if walked.shape[axis] != 1))
+    # A later kernel may load a root and subtract its mean, which must then be of what was stored.
+    stores_a_statistic = partials or any(root.numel != leader.numel for root in roots)
+    rounded = set(roots if stores_a_statistic else ())
     while True:
         try:
-            expansion = Expansion(nest, _Others(stored, roots), set(roots))
+            expansion = Expansion(nest, _Others(stored, roots), rounded)
             counted = nest.counting(range(nest.extra, len(nest.sizes)))
             index = nest.index_from(nest.digits(counted, walked.shape, order), walked.rank)
             made = Draft(leader, expansion, index, {})

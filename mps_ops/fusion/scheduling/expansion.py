@@ -32,9 +32,9 @@ class Reach(NamedTuple):
 
 
 class Expansion:
-    def __init__(self, nest: Nest, stored: Container[Node], roots: Container[Node]) -> None:
-        """What is `stored` is loaded. All else is computed, and this kernel stores the `roots`."""
-        self.nest, self._stored, self._roots = nest, stored, roots
+    def __init__(self, nest: Nest, stored: Container[Node], rounded: Container[Node]) -> None:
+        """What is `stored` is loaded. All else is computed, and the `rounded` to their dtypes."""
+        self.nest, self._stored, self._rounded = nest, stored, rounded
         self.steps: dict[Step, int] = {}
         self.reaches: dict[Reach, int] = {}
         self.scalars: dict[nodes.Scalar, int] = {}
@@ -58,12 +58,12 @@ class Expansion:
         return self.nest.combine(index, node.strides, node.offset)
 
     def value(self, node: Node, index: Index, guards: Guards = ()) -> int:
-        """As its readers see it. Those in this kernel must agree with those that load it later."""
+        """The step that the node's readers see."""
         step = self.value_to_store(node, index, guards)
         if isinstance(node, nodes.Product):
             is_rounded = node.is_exact and node not in self._stored
         else:
-            is_rounded = node in self._roots and not node.is_exact
+            is_rounded = node in self._rounded and not node.is_exact
         if is_rounded and is_16_bit(node.dtype):
             return self.step(cast_name(node.dtype), "float", (step,))
         return step
