@@ -150,7 +150,7 @@ def test_a_product_is_rounded_before_a_jump():
 def test_a_stored_value_is_centred_on_its_own_mean():
     def function(x):
         scaled = x * 0.3
-        return scaled, scaled - scaled.mean(0)
+        return scaled, F.batch_norm(scaled, None, None, training=True)
 
     assert_same(both_ways(function, torch.full((256, 8), 1004.0).bfloat16()))
 

@@ -69,6 +69,11 @@ def test_whole_tiles_with_a_bias_in_pairs():
 
 @pytest.mark.parametrize("size", [37, 128])
 def test_on_mpp(with_mpp, size):
+    def function(x, weight, bias, residual):
+        """It has no comparison, which in float16 would follow eager and not float64."""
+        branch = F.linear(x, weight, bias) * bias
+        return branch + residual, branch
+
     x, weight = fenced(size, 40, dtype=torch.half), weights(size, 40, dtype=torch.half)
     config = next(
         each
@@ -77,7 +82,7 @@ def test_on_mpp(with_mpp, size):
     )
     bias = fenced(size, dtype=torch.half)
     with mps_ops.registry.override(config):
-        (launch,) = check_fused(two_results, x, weight, bias, bias, fenced(size, size))
+        (launch,) = check_fused(function, x, weight, bias, fenced(size, size))
     assert launch.config == config
 
 
