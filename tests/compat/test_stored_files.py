@@ -1,0 +1,98 @@
+"""What each released commit has stored still opens. write_fixtures.py made the folders here."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from fusion_support import assert_near
+from write_fixtures import TUNED, AllOperators
+
+import mps_ops
+from mps_ops.registry import measurements
+
+FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/tuning.json"))
+each_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def run_on_mps(module, *inputs):
+    with torch.no_grad(), mps_ops.trace() as trace:
+        result = module.to("mps")(*(tensor.to("mps") for tensor in inputs))
+    assert trace.launches
+    assert not trace.fallbacks
+    return result
+
+
+def having(name):
+    folders = [folder for folder in FOLDERS if (folder / name).exists()]
+    ids = [folder.name for folder in folders]
+    return pytest.mark.parametrize("file", [folder / name for folder in folders], ids=ids)
+
+
+@having("models.pt")
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["converted", "fused", "compiled"])
+def test_pickled_models_run(file, kind):
+    stored = torch.load(file, weights_only=False)
+    assert_near(run_on_mps(stored[kind], stored["input"]), stored["expected"], roundings=4)
+
+
+@having("models.pt")
+def test_a_pickled_model_is_still_converted(file):
+    stored = torch.load(file, weights_only=False)
+    model = stored["converted"]
+    assert {type(module) for module in model.modules()} >= {
+        getattr(mps_ops.nn, name) for name in mps_ops.nn.__all__
+    }
+    assert all(tensor.is_contiguous() for tensor in model.state_dict().values())
+    assert not model[0][0].weight.is_contiguous()
+    mps_ops.revert(model)
+    assert all(type(module).__module__.startswith("torch.") for module in model.modules())
+    torch.testing.assert_close(model(stored["input"]), stored["expected"])
+
+
+@having("fx_modules.pt")
+def test_fx_modules_run(file):
+    for module, values, expected in torch.load(file, weights_only=False):
+        assert "torch.ops.mps_ops._" in module.code
+        assert_near(run_on_mps(module, values), expected)
+
+
+@having("program.pt2")
+@pytest.mark.slow
+def test_an_exported_program_runs(file):
+    program = torch.export.load(file)
+    inputs, _ = program.example_inputs
+    assert len({node.target for node in program.graph.nodes if "mps_ops" in str(node.target)}) == 7
+    expected = AllOperators()(*(tensor.double() for tensor in inputs))
+    assert_near(run_on_mps(program.module(), *inputs), expected, roundings=4)
+
+
+@having("objects.pickle")
+def test_pickled_functions_and_configs(file):
+    functions, configs = pickle.loads(file.read_bytes())
+    assert functions == (mps_ops.fuse, mps_ops.convert, mps_ops.revert)
+    assert len(configs) == 6
+    for config, name in configs:
+        with mps_ops.registry.override(config):
+            assert str(config) == name
+
+
+@each_release
+@pytest.mark.skipif(not mps_ops.runtime.device.required_device().simulated, reason="another chip")
+def test_tuning_results_pick_the_same_configs(folder, simulate):
+    """An edit of a kernel retires its family's results, and so fails this test."""
+    simulate("M5")
+    calls = [(op, *(torch.empty(size) for size in sizes)) for op, *sizes in TUNED]
+
+    def chosen():
+        return [str(mps_ops.registry.candidates(*call)[0]) for call in calls]
+
+    by_rule = chosen()
+    document = json.loads((folder / "tuning.json").read_text())
+    for entry in document["machines"]:
+        entry["machine"]["torch"] = str(torch.__version__)
+    measurements.path().write_text(json.dumps(document))
+    measurements.reload()
+    assert chosen() == json.loads((folder / "chosen.json").read_text()) != by_rule
