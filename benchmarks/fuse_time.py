@@ -37,7 +37,7 @@ def measure(name: str) -> str:
     def timed_admission(kernel: Kernel, admit: Callable[[Kernel], None] = kernels._admit) -> None:
         kernel.source  # noqa: B018  (writing it counts)
         start = time.perf_counter()
-        admit(kernel)  # the shader compiler, and the trial
+        admit(kernel)  # the shader compiler, and the self-test
         admitting[0] += time.perf_counter() - start
 
     with mock.patch.object(kernels, "_admit", timed_admission):

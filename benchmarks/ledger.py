@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mps_ops.fusion.scheduling.schedule import plan_group, run_on_stock
-from mps_ops.fusion.trees import leaves
+from mps_ops.compiler.scheduling.schedule import plan_group, run_on_aten
+from mps_ops.compiler.trees import leaves
+from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.ops.operator import OPERATORS
-from mps_ops.registry import choice
-from mps_ops.registry.problems import GemmProblem
+from mps_ops.registry import selection
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan, Unsupported
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 
 class Ledger(TorchDispatchMode):
@@ -59,7 +59,7 @@ class Ledger(TorchDispatchMode):
         ):
             moved = [*results, *results] if name == "embedding" else [*operands, *results]
             self.launches[name] += 1
-            self.bytes[name] += sum(Spec.of(each).nbytes for each in moved)
+            self.bytes[name] += sum(TensorMeta.of(each).nbytes for each in moved)
         return result
 
     def run_group(
@@ -67,23 +67,23 @@ class Ledger(TorchDispatchMode):
     ) -> list[Tensor]:
         try:
             return self._planned(
-                lambda plan, *specs: plan_group(plan, number, specs, floats), *tensors
+                lambda plan, *metas: plan_group(plan, number, metas, floats), *tensors
             )
         except Unsupported:
-            return run_on_stock(number, tensors, floats)
+            return run_on_aten(number, tensors, floats)
 
     def _planned(self, planner: Any, *args: Any) -> list[Tensor]:
         plan = Plan(required_device(), len(args))
         problems: list[GemmProblem] = []
-        choice.LISTENERS.append(problems.append)
+        selection.LISTENERS.append(problems.append)
         taker = "stock"
         try:
             results = planner(
-                plan, *(Spec.of(each) if isinstance(each, Tensor) else each for each in args)
+                plan, *(TensorMeta.of(each) if isinstance(each, Tensor) else each for each in args)
             )
             taker = "ours"
         finally:
-            choice.LISTENERS.pop()
+            selection.LISTENERS.pop()
             self.flops[taker] += sum(problem.flops for problem in problems)
         for launch in plan.launches:
             family = launch.kernel.name.partition("_")[0]

@@ -15,8 +15,8 @@ from torch._subclasses.fake_tensor import fake_tensor_tls
 
 import mps_ops
 from benchmarks.ledger import Ledger
-from mps_ops.fusion.backend import compile_graph
-from mps_ops.fusion.scheduling.schedule import retargeted
+from mps_ops.compiler.scheduling.schedule import retargeted
+from mps_ops.frontend.backend import compile_graph
 from mps_ops.registry import measurements
 from mps_ops.runtime.device import set_device
 from mps_ops.sim import chips

@@ -41,11 +41,11 @@ Call::~Call() {
   }
 }
 
-const std::string& Call::read_key(int64_t operator_index, int64_t variant) {
+const std::string& Call::read_key(int64_t operator_index, int64_t override_id) {
   key_.reserve(512);
   tensors_.reserve(8);
   append(operator_index);
-  append(variant);
+  append(override_id);
   for (size_t i = 0; i < signature_.size(); ++i) {
     read(signature_[i].c_str(), stack_[i]);
   }

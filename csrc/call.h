@@ -21,7 +21,7 @@ class Call {
   ~Call();
 
   // Everything that a plan may depend on, as 64-bit words. Also fills tensors() and floats().
-  const std::string& read_key(int64_t operator_index, int64_t variant);
+  const std::string& read_key(int64_t operator_index, int64_t override_id);
 
   std::vector<AtenTensorHandle>& tensors() {
     return tensors_;

@@ -102,7 +102,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace mps_ops;
   module.def("define_operator", &define_operator);
   module.def("implement_operator", &implement_in_python);
-  module.def("set_variant", &set_variant);
+  module.def("set_override_id", &set_override_id);
   module.def("set_observer", &observe_in_python);
   module.def("set_error_sources", &raise_errors_in_python);
   module.def("observe_launches", &observe_launches);

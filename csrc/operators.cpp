@@ -25,7 +25,7 @@ std::atomic<const Observer*> observer;
 std::atomic<const ErrorSources*> error_sources;
 
 std::atomic<bool> observing_launches;
-std::atomic<int64_t> current_variant;
+std::atomic<int64_t> current_override_id;
 
 OwnedTensor allocate(const Allocation& allocation) {
   AtenTensorHandle tensor = nullptr;
@@ -69,7 +69,8 @@ void run(size_t index, StableIValue* stack) {
   Slot first_allocation = 0;
   {
     Call call(op.signature, stack);
-    plan = PlanCache::instance().find_or_plan(call.read_key(index, current_variant), op.planner);
+    plan =
+        PlanCache::instance().find_or_plan(call.read_key(index, current_override_id), op.planner);
 
     const std::string& stock = plan->stock_operator;
     if (observer != nullptr && (observing_launches || !stock.empty())) {
@@ -136,8 +137,8 @@ void implement_operator(const std::string& name, Signature signature, Planner pl
   ++count;
 }
 
-void set_variant(int64_t variant) {
-  current_variant = variant;
+void set_override_id(int64_t override_id) {
+  current_override_id = override_id;
 }
 
 void set_observer(Observer function) {

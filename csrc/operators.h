@@ -17,7 +17,7 @@ void implement_operator(const std::string& name, std::vector<std::string> signat
                         Planner planner);
 
 // Joins the key of every later call. Process-wide, as a thread-local would not reach backward.
-void set_variant(int64_t variant);
+void set_override_id(int64_t override_id);
 
 // The observer gets a plan's note before the plan runs, and may throw to refuse it.
 // It sees every plan that leaves a call to stock, and the others only while observe_launches is on.

@@ -11,8 +11,8 @@ from mps_ops import requirements
 __path__ = pkgutil.extend_path(__path__, __name__)
 requirements.enforce()  # imports torch, which the extension links to with no rpath
 
-from mps_ops import functional, nn, registry
-from mps_ops.fusion.api import fuse
+from mps_ops import _compat, functional, nn, registry  # noqa: F401
+from mps_ops.frontend.fuse import fuse
 from mps_ops.nn.conversion import convert, revert
 from mps_ops.runtime.tracing import trace
 from mps_ops.tuning.tuner import tune

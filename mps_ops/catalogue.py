@@ -8,20 +8,20 @@ from typing import NamedTuple
 import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
-from mps_ops.fusion import specimens
+from mps_ops.families.activations import ACTIVATIONS
+from mps_ops.families.conv import implicit
+from mps_ops.families.conv import variants as conv_variants
+from mps_ops.families.conv.problem import ConvPass
+from mps_ops.families.gemm import tiles
+from mps_ops.families.gemm.configs import Config, GemvConfig, MppConfig
+from mps_ops.families.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
+from mps_ops.families.gemm.kernels import GemmKernel
+from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
+from mps_ops.families.gemm.split_k import SplitKReduceKernel
+from mps_ops.families.loops.copy import CopyKernel, TransposeKernel
+from mps_ops.ops import sample_programs
 from mps_ops.ops.activation_grad import ActivationGradKernel
-from mps_ops.ops.activations import ACTIVATIONS
-from mps_ops.ops.conv import implicit
-from mps_ops.ops.conv import variants as conv_variants
-from mps_ops.ops.copy import CopyKernel, TransposeKernel
-from mps_ops.ops.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
-from mps_ops.ops.gemm.kernels import GemmKernel
-from mps_ops.ops.gemm.split import JoinKernel
 from mps_ops.ops.sum import SumKernel
-from mps_ops.registry import tiles
-from mps_ops.registry.configs import Config, GemvConfig, MppConfig
-from mps_ops.registry.conv_problems import Role
-from mps_ops.registry.problems import Epilogue, GemmProblem, OperandLayout
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
 
@@ -31,7 +31,7 @@ _LAYOUTS = [OperandLayout(*flags) for flags in itertools.product((True, False), 
 class Family(NamedTuple):
     name: str
     variants: Callable[[torch.dtype], Iterator[Kernel]]  # typical ones first
-    obstacle: Callable[[Device], str | None] = lambda device: None
+    unsupported_reason: Callable[[Device], str | None] = lambda device: None
     typical: int = 1  # how many, in each dtype
 
     def samples(self) -> list[Kernel]:
@@ -66,16 +66,18 @@ def _gemm_family(name: str, family_tiles: Sequence[Config]) -> Family:
             if not is_turned and tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes:
                 yield GemmKernel.for_problem(tile, problem)
 
-    return Family(name, variants, family_tiles[0].obstacle)
+    return Family(name, variants, family_tiles[0].unsupported_reason)
 
 
-def _joins(dtype: torch.dtype) -> Iterator[Kernel]:
+def _split_k_reduces(dtype: torch.dtype) -> Iterator[Kernel]:
     for epilogue in FULL_EPILOGUE, *EPILOGUES:
-        join = JoinKernel.of(dtype, epilogue)
+        join = SplitKReduceKernel.of(dtype, epilogue)
         yield join
         if epilogue.bias_is_row == epilogue.has_bias:
-            yield implicit.JoinKernel(Role.FORWARD, dtype, join.epilogue)
-    yield implicit.JoinKernel(Role.TRANSPOSED, dtype, Epilogue(has_bias=True, bias_is_row=True))
+            yield implicit.SplitKReduceKernel(ConvPass.FORWARD, dtype, join.epilogue)
+    yield implicit.SplitKReduceKernel(
+        ConvPass.TRANSPOSED, dtype, Epilogue(has_bias=True, bias_is_row=True)
+    )
 
 
 def _activation_grads(dtype: torch.dtype) -> Iterator[Kernel]:
@@ -93,15 +95,24 @@ FAMILIES = (
     _gemm_family("MPP GEMM", tiles.MPP_TILES),
     _gemm_family("GEMV", tiles.GEMV_TILES),
     _gemm_family("thin GEMM", tiles.THIN_TILES),
-    Family("implicit GEMM", conv_variants.implicit(tiles.IMPLICIT_TILES), Config.obstacle, 3),
     Family(
-        "MPP implicit GEMM", conv_variants.implicit(tiles.IMPLICIT_MPP_TILES), MppConfig.obstacle, 3
+        "implicit GEMM", conv_variants.implicit(tiles.IMPLICIT_TILES), Config.unsupported_reason, 3
+    ),
+    Family(
+        "MPP implicit GEMM",
+        conv_variants.implicit(tiles.IMPLICIT_MPP_TILES),
+        MppConfig.unsupported_reason,
+        3,
     ),
     Family("depthwise", conv_variants.depthwise, typical=3),
     Family("Winograd", conv_variants.winograd, typical=3),
-    Family("split-K", _joins, typical=2),
-    Family("fused loop", specimens.kernels_of(specimens.LOOPS), typical=3),
-    Family("fused epilogue", specimens.kernels_of(specimens.EPILOGUES), Config.obstacle),
+    Family("split-K", _split_k_reduces, typical=2),
+    Family("fused loop", sample_programs.kernels_of(sample_programs.LOOPS), typical=3),
+    Family(
+        "fused epilogue",
+        sample_programs.kernels_of(sample_programs.EPILOGUES),
+        Config.unsupported_reason,
+    ),
     Family("activation gradient", _activation_grads),
     Family("sum", _sums),
     Family("copy", lambda dtype: iter([CopyKernel(dtype), TransposeKernel(dtype)]), typical=2),

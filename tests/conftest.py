@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import mps_ops
-from mps_ops.fusion.scheduling.groups import Group
+from mps_ops.compiler.scheduling.groups import Group
+from mps_ops.families.conv import heuristics as conv_heuristics
+from mps_ops.families.gemm import heuristics
+from mps_ops.families.gemm.configs import MppConfig
 from mps_ops.ops import operator
-from mps_ops.registry import conv_rules, measurements, rules
-from mps_ops.registry.configs import MppConfig
+from mps_ops.registry import measurements
 from mps_ops.runtime.device import required_device, set_device
 from mps_ops.runtime.plan import Unsupported
 
@@ -57,14 +59,14 @@ def untuned_mac(fallbacks_allowed):
 @pytest.fixture
 def products_on_stock(untuned_mac, monkeypatch):
     """An untuned Mac on which the smallest product counts as large."""
-    monkeypatch.setattr(rules, "LEAST_SIDE_FOR_STOCK", 1)
-    monkeypatch.setattr(rules, "LEAST_FLOPS_FOR_STOCK", 1)
-    monkeypatch.setattr(conv_rules, "stock_may_be_faster", lambda problem, device: True)
+    monkeypatch.setattr(heuristics, "LEAST_SIDE_FOR_ATEN", 1)
+    monkeypatch.setattr(heuristics, "LEAST_FLOPS_FOR_ATEN", 1)
+    monkeypatch.setattr(conv_heuristics, "aten_may_be_faster", lambda problem, device: True)
 
 
 @pytest.fixture
 def no_kernels(untuned_mac, monkeypatch):
-    """Every operator and group falls back, as if all our kernels had been set aside."""
+    """Every operator and group falls back, as if all our kernels had been disabled."""
 
     def refuse(*args):
         raise Unsupported("the test has no kernels")
@@ -76,8 +78,8 @@ def no_kernels(untuned_mac, monkeypatch):
 @pytest.fixture
 def with_mpp(simulate):
     simulate("M5")
-    if obstacle := MppConfig.obstacle(required_device()):
-        pytest.skip(f"MPP {obstacle}")
+    if unsupported_reason := MppConfig.unsupported_reason(required_device()):
+        pytest.skip(f"MPP {unsupported_reason}")
 
 
 @pytest.fixture(autouse=True)

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from support import ACTIVATIONS, assert_matches, exact, fence, fenced
 
 import mps_ops
-from mps_ops.ops.conv.call import Call
+from mps_ops.families.conv.args import ConvArgs
+from mps_ops.families.conv.problem import ConvPass
+from mps_ops.families.conv.shapes import parse_conv
 from mps_ops.ops.operator import OPERATORS
-from mps_ops.registry.conv_problems import Role
-from mps_ops.registry.overrides import variant_of
-from mps_ops.registry.reference_convs import parse_conv
+from mps_ops.registry.overrides import override_id_of
 from mps_ops.runtime.plan import Plan
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 BHWC, BCHW = "BHWC", "BCHW"
 
@@ -81,11 +81,13 @@ def names(launches):
     return " ".join(each.kernel for each in launches)
 
 
-def planned_conv(text, device, role=Role.FORWARD, dtype=torch.float16, config=None):
+def planned_conv(text, device, role=ConvPass.FORWARD, dtype=torch.float16, config=None):
     """The plan for a channels_last convolution of any size, without running it."""
     shape = parse_conv(text)
     empty = (torch.empty(shape.of(name), dtype=dtype, device="meta") for name in role.operands)
-    specs = (Spec.of(each.to(memory_format=torch.channels_last), i) for i, each in enumerate(empty))
-    plan = Plan(device, 2, variant_of(config))
-    OPERATORS[f"_conv_{role}"].plan(plan, *Call.on(role, shape, *specs)[1:])
+    metas = (
+        TensorMeta.of(each.to(memory_format=torch.channels_last), i) for i, each in enumerate(empty)
+    )
+    plan = Plan(device, 2, override_id_of(config))
+    OPERATORS[f"_conv_{role}"].plan(plan, *ConvArgs.on(role, shape, *metas)[1:])
     return plan

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 import mps_ops
 from mps_ops.ops.operator import OPERATORS
-from mps_ops.registry.overrides import variant_of
+from mps_ops.registry.overrides import override_id_of
 from mps_ops.runtime.plan import Plan
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # For results of order 1: one unit in the last place, or what float32 sums lose.
@@ -125,8 +125,8 @@ def planned(m, k, n, device, dtype=torch.float16, config=None, transposed=False)
     """The plan for a linear layer of any size, without running it."""
     x, w = (torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n))
     w = w.t().contiguous().t() if transposed else w
-    plan = Plan(device, 2, variant_of(config))
-    OPERATORS["linear"].plan(plan, Spec.of(x, 0), Spec.of(w, 1), None, None, "none")
+    plan = Plan(device, 2, override_id_of(config))
+    OPERATORS["linear"].plan(plan, TensorMeta.of(x, 0), TensorMeta.of(w, 1), None, None, "none")
     return plan
 
 

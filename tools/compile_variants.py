@@ -29,15 +29,17 @@ def main() -> int:
     failures = 0
     for family in (each for each in FAMILIES if options.without not in each.name.split()):
         # The compiler comes with macOS, and needs no capable GPU.
-        if obstacle := family.obstacle(dataclasses.replace(device, family=OLDEST_FAMILY)):
-            print(f"{family.name}: skipped, as it {obstacle}")
+        if unsupported_reason := family.unsupported_reason(
+            dataclasses.replace(device, family=OLDEST_FAMILY)
+        ):
+            print(f"{family.name}: skipped, as it {unsupported_reason}")
             continue
         count = options.for_each_tile
         kernels = family.spread(count) if count else family.all_variants()
         for kernel in tqdm(kernels, desc=family.name, disable=None):
             try:
                 library = torch.mps.compile_shader(kernel.source)
-                if not device.simulated and not family.obstacle(device):
+                if not device.simulated and not family.unsupported_reason(device):
                     getattr(library, kernel.name)  # the GPU's own code is made only now
             except (SyntaxError, RuntimeError) as error:
                 print(f"{kernel.name}: {error}")

@@ -9,6 +9,7 @@ import torch
 from torch.utils._cpp_embed_headers import _embed_headers
 
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.runtime.integers import cdiv
 from tools.wheels import macos_wheel
 
 MLX = "mlx-metal==0.32.5"
@@ -51,7 +52,7 @@ def steel_gemm(
     kernel = f"gemm<{METAL_TYPES[dtype]}, {', '.join(map(str, tile))}, false, true, float>"
     instantiation = f'template [[host_name("steel")]] [[kernel]] decltype({kernel}) {kernel};'
     entry_point = f'#include "{_MLX_KERNELS}/steel/gemm/kernels/steel_gemm_fused.h"'
-    across, down = -(-n // tile.n), -(-m // tile.m)
+    across, down = cdiv(n, tile.n), cdiv(m, tile.m)
     no_batch_and_no_addend = {10: 0, 100: 0, 110: 0}
     aligned = {200: m % tile.m == 0, 201: n % tile.n == 0, 202: k % tile.k == 0}
     return SteelGemm(

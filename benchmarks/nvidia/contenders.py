@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mps_ops.families.gemm.configs import Config
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import candidates
-from mps_ops.registry.configs import Config
-from mps_ops.runtime.trials import compare
+from mps_ops.runtime.integers import cdiv
+from mps_ops.runtime.self_tests import compare
 from mps_ops.sim.nvidia import Argument, CudaLaunch, CudaPlan, workers
 from tools import peers
 
@@ -117,7 +118,7 @@ def tinygrad(x: Tensor, w: Tensor) -> dict[str, Contender]:
 
 def _fitted(m: int, n: int, *limits: int) -> tuple[int, ...]:
     """tinygrad can only divide an axis evenly."""
-    left = [-(-m // 8), -(-n // 8)]
+    left = [cdiv(m, 8), cdiv(n, 8)]
     factors = []
     for index, limit in enumerate(limits):
         factors.append(max(each for each in range(1, limit + 1) if left[index % 2] % each == 0))

@@ -13,15 +13,15 @@ import torch
 from benchmarks.nvidia.contenders import Contender, operands, our_candidates, require_right
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import time_all
-from mps_ops.ops.conv import problem_of
-from mps_ops.ops.conv.call import Call
-from mps_ops.ops.conv.reference import convolve, convolve_exactly
-from mps_ops.ops.conv.trial import unit_scale
+from mps_ops.families.conv.args import ConvArgs
+from mps_ops.families.conv.planner import problem_of
+from mps_ops.families.conv.problem import ConvPass, ConvShape
+from mps_ops.families.conv.reference import convolve, convolve_exactly
+from mps_ops.families.conv.self_test import unit_scale
+from mps_ops.families.conv.shapes import REFERENCE_CONVS, parse_conv
 from mps_ops.ops.operator import OPERATORS
-from mps_ops.registry.choice import candidates_for
-from mps_ops.registry.conv_problems import ConvShape, Role
-from mps_ops.registry.reference_convs import REFERENCE_CONVS, parse_conv
-from mps_ops.runtime.spec import Spec
+from mps_ops.registry.selection import candidates_for
+from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.sim.nvidia import CudaPlan
 
 _CASES = [(model, text, parse_conv(text)) for model, text in REFERENCE_CONVS]
@@ -29,7 +29,7 @@ _PEER = "cuDNN"
 
 
 @functools.cache
-def _times(shape: ConvShape, role: Role = Role.FORWARD) -> Times:
+def _times(shape: ConvShape, role: ConvPass = ConvPass.FORWARD) -> Times:
     """The rules' choice first, and cuDNN last."""
     source, other = (
         (torch.randn(shape.of(name), device="cuda") * scale).to(
@@ -39,10 +39,10 @@ def _times(shape: ConvShape, role: Role = Role.FORWARD) -> Times:
     )
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):
         expected = convolve_exactly(role, shape, source, other)
-    call = Call.on(role, shape, source, other)
+    call = ConvArgs.on(role, shape, source, other)
     planner = OPERATORS[f"_conv_{role}"].plan
     configs = candidates_for(
-        problem_of(call._replace(source=Spec.of(source), other=Spec.of(other)))
+        problem_of(call._replace(source=TensorMeta.of(source), other=TensorMeta.of(other)))
     )
     entrants: dict[str, Contender] = {
         str(each): CudaPlan(planner, *call[1:], config=each) for each in configs
@@ -121,7 +121,7 @@ def gradients() -> Table:
     yield ["convolution", "input", "weight", f"{_PEER} input", f"{_PEER} weight"]
     for model, text, shape in _CASES:
         if model == "resnet50":
-            ahead, *back = (_times(shape, role) for role in Role)
+            ahead, *back = (_times(shape, role) for role in ConvPass)
             ratios = [times[_best(times)] / ahead[_best(ahead)] for times in back]
             ratios += [times[_PEER] / ahead[_PEER] for times in back]
             yield [text, *(f"{ratio:.2f}x" for ratio in ratios)]

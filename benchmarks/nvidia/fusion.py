@@ -13,8 +13,8 @@ import mps_ops
 from benchmarks.fusion_cases import CASES, Case
 from benchmarks.nvidia import tables
 from benchmarks.nvidia.timing import Work, capture_stream, time_all
-from mps_ops.fusion.scheduling.schedule import retargeted
-from mps_ops.fusion.trees import leaves
+from mps_ops.compiler.scheduling.schedule import retargeted
+from mps_ops.compiler.trees import leaves
 from mps_ops.sim.nvidia import CudaGroups
 
 _TOLERANCE = 1e-3  # of the error's norm: float16 rounds by 3e-4

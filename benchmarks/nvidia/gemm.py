@@ -16,8 +16,8 @@ from benchmarks.nvidia.contenders import Contender, operands, our_candidates, ou
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import ceiling, time_all
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.families.gemm.shapes import REFERENCE_SHAPES, Shape
 from mps_ops.registry import candidates
-from mps_ops.registry.reference_shapes import REFERENCE_SHAPES, Shape
 
 _SHAPES = {shape.label: shape for shape in REFERENCE_SHAPES}
 _LLAMA = [shape for shape in REFERENCE_SHAPES if shape.label.startswith("llama")]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.nvidia import tables
-from mps_ops.fusion.backend import compile_graph
-from mps_ops.fusion.scheduling.schedule import retargeted
+from mps_ops.compiler.scheduling.schedule import retargeted
+from mps_ops.frontend.backend import compile_graph
 from mps_ops.sim.nvidia import CudaGroups
 from mps_ops.tuning.models import MODELS, Example, error_of
 

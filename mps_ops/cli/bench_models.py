@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mps_ops.cli.machine import CannotRun, open_device, versions
-from mps_ops.fusion.backend import compile_graph
+from mps_ops.frontend.backend import compile_graph
 from mps_ops.nn.conversion import convert, revert
 from mps_ops.runtime.device import Device
 from mps_ops.tuning.models import MODELS, Model, error_of

@@ -53,13 +53,19 @@ def run(options: argparse.Namespace) -> int:
 
 def _check_families(device: Device) -> list[dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {
-        family.name: {"name": family.name, "unavailable": family.obstacle(device), "checks": []}
+        family.name: {
+            "name": family.name,
+            "unavailable": family.unsupported_reason(device),
+            "checks": [],
+        }
         for family in FAMILIES
     }
-    available = [family for family in FAMILIES if not family.obstacle(device)]
+    available = [family for family in FAMILIES if not family.unsupported_reason(device)]
     samples = [(family.name, kernel) for family in available for kernel in family.samples()]
     for name, kernel in tqdm(samples, desc="checking", unit="kernel", leave=False, disable=None):
-        results[name]["checks"].append({"kernel": kernel.name, "fault": kernels.run_trial(kernel)})
+        results[name]["checks"].append(
+            {"kernel": kernel.name, "fault": kernels.run_self_test(kernel)}
+        )
     return list(results.values())
 
 

@@ -33,8 +33,8 @@ def open_device() -> Device:
         except RuntimeError as error:
             raise CannotRun(str(error)) from None
     device = current_device()
-    if device is not None and (shortcoming := device.shortcoming()):
-        raise CannotRun(shortcoming)
+    if device is not None and (unsupported_reason := device.unsupported_reason()):
+        raise CannotRun(unsupported_reason)
     if device is None or not torch.backends.mps.is_available():
         raise CannotRun(
             "torch finds no Metal GPU here; a virtual machine or a sandbox may hide it."

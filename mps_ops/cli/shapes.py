@@ -10,16 +10,16 @@ import torch
 
 from mps_ops.cli.machine import CannotRun
 from mps_ops.codegen.assembly import METAL_TYPES
-from mps_ops.ops.conv import problem_of
-from mps_ops.ops.conv.call import Call
-from mps_ops.registry.choice import read_problem
-from mps_ops.registry.conv_problems import ConvShape, Role
-from mps_ops.registry.problems import GemmProblem
-from mps_ops.registry.reference_convs import NOTATION, REFERENCE_CONVS, parse_conv
-from mps_ops.registry.reference_shapes import REFERENCE_SHAPES, Shape
+from mps_ops.families.conv.args import ConvArgs
+from mps_ops.families.conv.planner import problem_of
+from mps_ops.families.conv.problem import ConvPass, ConvShape
+from mps_ops.families.conv.shapes import NOTATION, REFERENCE_CONVS, parse_conv
+from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.families.gemm.shapes import REFERENCE_SHAPES, Shape
+from mps_ops.registry.selection import read_problem
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import INDEX_LIMIT, Unsupported
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.tuning.models import plain_name
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in METAL_TYPES}
@@ -90,7 +90,7 @@ def _problem(
 ) -> GemmProblem:
     sizes: list[tuple[int, ...]]
     if isinstance(shape, ConvShape):
-        sizes = [shape.of(operand) for operand in Role.FORWARD.value]
+        sizes = [shape.of(operand) for operand in ConvPass.FORWARD.value]
     else:
         sizes = [(shape.m, shape.k), (shape.n, shape.k), (shape.m, shape.n)]
     largest = max(map(math.prod, sizes))
@@ -101,7 +101,7 @@ def _problem(
         return read_problem("linear", x, w)
     x, w = (each.to(memory_format=torch.channels_last) for each in (x, w))
     try:
-        return problem_of(Call.on(Role.FORWARD, shape, Spec.of(x), Spec.of(w)))
+        return problem_of(ConvArgs.on(ConvPass.FORWARD, shape, TensorMeta.of(x), TensorMeta.of(w)))
     except Unsupported as reason:
         raise CannotRun(f"{label} is past our limits: {reason}.") from None
 

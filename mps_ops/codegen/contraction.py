@@ -8,7 +8,7 @@ folded away, and a pragma would cover a whole block, and only in Apple's compile
 from collections.abc import Iterable
 
 from mps_ops.codegen.operations import OPERATIONS, is_16_bit
-from mps_ops.codegen.program import Program, Step
+from mps_ops.codegen.program import Instruction, Program
 
 _ADDING = ("add", "sub", "offset", "deviation")
 _TRANSPARENT = ("neg", "where")  # a compiler fuses through these
@@ -34,16 +34,16 @@ def uncontracted(program: Program, results: Iterable[int], exact: Iterable[int])
     if not chosen:
         return program
 
-    written = [Step("scalar", "float", detail=program.scalar_count)]
+    written = [Instruction("scalar", "float", detail=program.scalar_count)]
     places: list[int] = []
     for index, step in enumerate(steps):
         arguments = tuple(places[argument] for argument in step.arguments)
         if index in chosen and step.op == "mul":
-            written.append(Step("fma", "float", (*arguments, 0)))
+            written.append(Instruction("fma", "float", (*arguments, 0)))
         else:
             written.append(step._replace(arguments=arguments))
             if index in chosen:
-                written.append(Step("add", "float", (len(written) - 1, 0)))
+                written.append(Instruction("add", "float", (len(written) - 1, 0)))
         places.append(len(written) - 1)
     return program._replace(
         steps=tuple(written),
@@ -61,7 +61,7 @@ def _with_origins(program: Program, indices: Iterable[int]) -> set[int]:
     return found
 
 
-def _is_inexact_product(program: Program, step: Step) -> bool:
+def _is_inexact_product(program: Program, step: Instruction) -> bool:
     if step.kind != "float" or step.op not in OPERATIONS or step.op in _NEVER_PRODUCTS:
         return False
     # Float32 holds the product of two 16-bit values exactly, so fusing that changes nothing.
@@ -69,7 +69,7 @@ def _is_inexact_product(program: Program, step: Step) -> bool:
     return step.op != "mul" or not all(_is_narrow(program, factor) for factor in factors)
 
 
-def _is_narrow(program: Program, step: Step) -> bool:
+def _is_narrow(program: Program, step: Instruction) -> bool:
     if step.op == "load":
         buffer = program.accesses[int(step.detail)].buffer
         return step.kind == "bool" or (buffer is not None and is_16_bit(program.buffers[buffer]))

@@ -23,7 +23,7 @@ class Access(NamedTuple):
     spread: Spread = Spread.FULL
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One of OPERATIONS or REDUCTIONS, or a leaf:
 
     load      access `detail`; or else its buffer's start, unless its arguments, the guards, hold
@@ -48,7 +48,7 @@ class Store(NamedTuple):
 class Program(NamedTuple):
     buffers: tuple[torch.dtype, ...]
     accesses: tuple[Access, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     stores: tuple[Store, ...]
     result: int | None = None  # in an epilogue, the step that replaces the sum
 

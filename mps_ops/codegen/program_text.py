@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from mps_ops.codegen.operations import OPERATIONS, REDUCTIONS, STORED_AS
-from mps_ops.codegen.program import Program, Spread, Step, Store
+from mps_ops.codegen.program import Instruction, Program, Spread, Store
 
 _OPERATIONS_IN_A_NAME = 4
 
@@ -65,7 +65,7 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
         f"  float scalars[{max(program.scalar_count, 1)}];",
         "};",
         "",
-        f"#define PROGRAM_BUFFERS {', '.join([*pointers, 'constant Operands& operands'])}",
+        f"#define PROGRAM_BUFFERS {', '.join([*pointers, 'constant ProgramParams& operands'])}",
         f"#define PROGRAM_OPERANDS {', '.join([*names, '&operands'])}",
         "",
         "struct Program {",
@@ -81,7 +81,7 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
     return "\n".join(lines)
 
 
-def _expression(step: Step, arguments: Iterable[str]) -> str:
+def _expression(step: Instruction, arguments: Iterable[str]) -> str:
     if step.op == "scalar":
         return f"operands->scalars[{step.detail}]"
     if step.op != "literal":

@@ -1,6 +1,6 @@
 """Drop-in subclasses of torch.nn's layers."""
 
-from mps_ops.fusion.api import new_fused_module
+from mps_ops.frontend.fuse import new_fused_module
 from mps_ops.nn.modules import (
     Conv1d,
     Conv2d,

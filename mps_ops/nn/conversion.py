@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch.nn.utils import parametrize
 
-from mps_ops.fusion.api import ORIGINAL_CLASSES, fused_class, recordings_attribute
+from mps_ops.frontend.fuse import ORIGINAL_CLASSES, fused_class, recordings_attribute
 from mps_ops.nn import eligibility, weight_layout
 from mps_ops.nn.modules import REPLACEMENTS
 from mps_ops.runtime import settings
@@ -56,14 +56,14 @@ def convert(
 
 def _convert_layer(module: torch.nn.Module) -> str | None:
     """Returns why not, if it does not."""
-    if (reason := eligibility.layer_obstacle(module)) is None:
+    if (reason := eligibility.layer_unsupported_reason(module)) is None:
         module.__class__ = REPLACEMENTS[type(module)]
     return reason
 
 
 def _convert_block(module: torch.nn.Module, skipped: set[int]) -> str | None:
-    if (reason := eligibility.block_obstacle(module, skipped)) is None:
-        module.__class__ = fused_class(type(module), for_models=True)
+    if (reason := eligibility.block_unsupported_reason(module, skipped)) is None:
+        module.__class__ = fused_class(type(module), is_converted=True)
     return reason
 
 
@@ -72,9 +72,9 @@ def _listed(counts: Counter[str]) -> str:
 
 
 def revert(model: Model) -> Model:
-    """Puts every converted module back on stock PyTorch, in place, and returns the model."""
+    """Puts every converted module back on ATen, in place, and returns the model."""
     root = _root_of("revert", model)
-    originals = {ours: stock for stock, ours in REPLACEMENTS.items()} | ORIGINAL_CLASSES
+    originals = {ours: aten for aten, ours in REPLACEMENTS.items()} | ORIGINAL_CLASSES
     for module in root.modules():
         kind = type(module)
         if kind in originals:
@@ -84,7 +84,7 @@ def revert(model: Model) -> Model:
         else:
             continue
         weight_layout.move_back(module)
-        vars(module).pop(recordings_attribute(for_models=True), None)
+        vars(module).pop(recordings_attribute(is_converted=True), None)
     return model
 
 

@@ -7,7 +7,7 @@ from typing import Generic
 import torch
 from torch import nn
 
-from mps_ops.fusion.api import ORIGINAL_CLASSES
+from mps_ops.frontend.fuse import ORIGINAL_CLASSES
 from mps_ops.nn.modules import REPLACEMENTS
 
 _MOST_MODULES = 24  # in a small one, itself included. A ResNet's bottleneck has 19
@@ -56,13 +56,13 @@ def _is_torchs(module: nn.Module) -> bool:
     return any(each.__module__.startswith("torch.") for each in parents)
 
 
-def layer_obstacle(module: nn.Module) -> str | None:
+def layer_unsupported_reason(module: nn.Module) -> str | None:
     if type(module) not in REPLACEMENTS:
         return "it is a subclass"
-    return _own_obstacle(module)
+    return _own_unsupported_reason(module)
 
 
-def block_obstacle(module: nn.Module, skipped: set[int]) -> str | None:
+def block_unsupported_reason(module: nn.Module, skipped: set[int]) -> str | None:
     """What only a call can show is found at the first one."""
     parents = type(module).__mro__[:-1]
     if type(type(module)) not in (type, abc.ABCMeta) or any(
@@ -78,7 +78,7 @@ def block_obstacle(module: nn.Module, skipped: set[int]) -> str | None:
             return f"its {name} is in skip"
         if _is_torchs(member) and not isinstance(member, (*_FUSABLE_LAYERS, nn.ModuleList)):
             return f"it has a {name}, which we do not fuse"
-        if reason := _own_obstacle(member):
+        if reason := _own_unsupported_reason(member):
             return reason if member is module else f"it has a {name}, and {reason}"
     named = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     arguments = inspect.signature(module.forward).parameters.values()
@@ -87,7 +87,7 @@ def block_obstacle(module: nn.Module, skipped: set[int]) -> str | None:
     return None
 
 
-def _own_obstacle(module: nn.Module) -> str | None:
+def _own_unsupported_reason(module: nn.Module) -> str | None:
     if vars(module).keys() & {"forward", "_conv_forward"}:
         return "its forward has been replaced"
     for parameter in module.parameters(recurse=False):
@@ -97,5 +97,5 @@ def _own_obstacle(module: nn.Module) -> str | None:
 
 
 def reads_its_layers_weights(module: nn.Module) -> bool:
-    """In eval mode, for the second. Their products then stay on stock, though we convert them."""
+    """In eval mode, for the second. Their products then stay on ATen, though we convert them."""
     return isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer)

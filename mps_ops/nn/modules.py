@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mps_ops import functional
+from mps_ops.families.gemm import heuristics
 from mps_ops.nn.weight_layout import WeightLayout
 from mps_ops.ops import conv_entry
-from mps_ops.ops.linear import cautious_linear
-from mps_ops.registry import rules
+from mps_ops.ops.linear import layer_linear
 from mps_ops.runtime import private_torch
 
-_cautious_linear = private_torch.fast_call(cautious_linear)
+_cautious_linear = private_torch.fast_call(layer_linear)
 
 
 class Linear(torch.nn.Linear):
@@ -20,7 +20,7 @@ class Linear(torch.nn.Linear):
     __module__ = "mps_ops.nn"  # what pickles store, wherever this class may move
 
     def forward(self, input: Tensor) -> Tensor:
-        is_small = not rules.may_be_left_to_stock(min(self.in_features, self.out_features))
+        is_small = not heuristics.may_be_left_to_aten(min(self.in_features, self.out_features))
         if is_small or torch.compiler.is_exporting():  # a saved program holds public names only
             return functional.linear(input, self.weight, self.bias)
         return _cautious_linear(input, self.weight, self.bias, None, "none")
@@ -35,7 +35,9 @@ def _convolve(
         input = F.pad(input, private_torch.padding_for_pad(layer), mode=layer.padding_mode)
         padding = "valid"
     window = layer.stride, padding, layer.dilation, layer.groups
-    return conv_entry.forward(len(layer.kernel_size), input, weight, bias, *window, cautious=True)
+    return conv_entry.forward(
+        len(layer.kernel_size), input, weight, bias, *window, prefer_aten_until_tuned=True
+    )
 
 
 class Conv1d(torch.nn.Conv1d):
@@ -65,7 +67,9 @@ class ConvTranspose2d(torch.nn.ConvTranspose2d, WeightLayout):
             )
         output_padding = private_torch.output_padding_for(self, input, output_size)
         window = self.stride, self.padding, output_padding, self.groups, self.dilation
-        return conv_entry.transposed(input, self.weight, self.bias, *window, cautious=True)
+        return conv_entry.transposed(
+            input, self.weight, self.bias, *window, prefer_aten_until_tuned=True
+        )
 
 
 class LayerNorm(torch.nn.LayerNorm):

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mps_ops.ops.conv.call import is_channels_last
+from mps_ops.runtime.tensor_meta import is_channels_last
 
 _ever_moved = WeakIdKeyDictionary()
 

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.activations import ACTIVATIONS
-from mps_ops.ops.axes import strided_axes
+from mps_ops.families.activations import ACTIVATIONS
+from mps_ops.families.axes import strided_axes
+from mps_ops.families.samples import fenced_sample
 from mps_ops.ops.operator import Operator
-from mps_ops.ops.samples import fenced_sample
 from mps_ops.runtime import private_torch
-from mps_ops.runtime.plan import Kernel, Plan, Trial
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.integers import cdiv
+from mps_ops.runtime.plan import Kernel, Plan, SelfTest
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 _FILE = "activation_grad.metal"
 _THREADS = 256
@@ -50,21 +51,23 @@ class ActivationGradKernel(Kernel):
             ORDER=self.order,
         )
 
-    def trial(self, generator: torch.Generator) -> Trial:
+    def self_test(self, generator: torch.Generator) -> SelfTest:
         grad = fenced_sample((19, 37), self.dtype, generator)
         x = fenced_sample((37, 19), self.dtype, generator, scale=4).t()
         x[0, :2] = torch.tensor([-100.0, 100.0])
 
-        def plan_trial(plan: Plan, grad: Spec, x: Spec) -> list[Spec]:
+        def plan_self_test(plan: Plan, grad: TensorMeta, x: TensorMeta) -> list[TensorMeta]:
             out = plan.allocate(grad.shape, self.dtype)
             _plan(plan, out, grad, x, self.activation, self.order)
             return [out]
 
         expected = _reference(grad.double(), x.double(), self.activation, self.order)
-        return Trial([grad, x], plan_trial, [expected])
+        return SelfTest([grad, x], plan_self_test, [expected])
 
 
-def _plan(plan: Plan, out: Spec, grad: Spec, x: Spec, activation: str, order: int) -> None:
+def _plan(
+    plan: Plan, out: TensorMeta, grad: TensorMeta, x: TensorMeta, activation: str, order: int
+) -> None:
     packed = parameters.pack(
         _FILE,
         "ActivationGradParams",
@@ -73,7 +76,7 @@ def _plan(plan: Plan, out: Spec, grad: Spec, x: Spec, activation: str, order: in
         x=strided_axes(x.shape, x.strides),
     )
     kernel = ActivationGradKernel(out.dtype, activation, order)
-    groups = (-(-out.numel // _THREADS), 1, 1)
+    groups = (cdiv(out.numel, _THREADS), 1, 1)
     plan.launch(kernel, [grad, x, out], packed, groups=groups, group_size=_THREADS, flops=out.numel)
 
 

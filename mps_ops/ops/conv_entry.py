@@ -6,17 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mps_ops.families.conv.args import ConvArgs, listed, require_ranks
+from mps_ops.families.conv.problem import ConvPass
 from mps_ops.ops import convolution
-from mps_ops.ops.conv.call import Call, listed, require_ranks
-from mps_ops.registry.conv_problems import Role
 from mps_ops.runtime.private_torch import fast_call
 
 Sizes = int | Sequence[int]
 
 _conv2d = fast_call(convolution.conv2d)
 _conv_transpose2d = fast_call(convolution.conv_transpose2d)
-_forward = fast_call(convolution.PRIVATE[Role.FORWARD])
-_transposed = fast_call(convolution.PRIVATE[Role.TRANSPOSED])
+_forward = fast_call(convolution.PRIVATE[ConvPass.FORWARD])
+_transposed = fast_call(convolution.PRIVATE[ConvPass.TRANSPOSED])
 
 
 def transposed(
@@ -28,17 +28,19 @@ def transposed(
     output_padding: Sizes,
     groups: int,
     dilation: Sizes,
-    cautious: bool = False,
+    prefer_aten_until_tuned: bool = False,
 ) -> Tensor:
     stride, padding, output_padding, dilation = map(
         listed, (stride, padding, output_padding, dilation)
     )
-    if not cautious or torch.compiler.is_exporting():
+    if not prefer_aten_until_tuned or torch.compiler.is_exporting():
         return _conv_transpose2d(
             input, weight, bias, stride, padding, output_padding, groups, dilation
         )
-    call = Call(Role.TRANSPOSED, input, weight, bias, stride, padding, dilation, groups)
-    return _transposed(*call._replace(output_padding=output_padding, cautious=True)[1:])
+    call = ConvArgs(ConvPass.TRANSPOSED, input, weight, bias, stride, padding, dilation, groups)
+    return _transposed(
+        *call._replace(output_padding=output_padding, prefer_aten_until_tuned=True)[1:]
+    )
 
 
 def forward(
@@ -52,7 +54,7 @@ def forward(
     groups: int,
     residual: Tensor | None = None,
     activation: str = "none",
-    cautious: bool = False,
+    prefer_aten_until_tuned: bool = False,
 ) -> Tensor:
     label = f"conv{spatial_axes}d"
     if isinstance(weight, Tensor) and weight.dim() != spatial_axes + 2:  # or it is torch.fx's proxy
@@ -64,9 +66,14 @@ def forward(
     else:
         padding, extra = listed(padding), [0]
     arguments = input, weight, bias, stride, padding, dilation, groups, residual, activation
-    if spatial_axes == 2 and not cautious and not any(extra):
+    if spatial_axes == 2 and not prefer_aten_until_tuned and not any(extra):
         return _conv2d(*arguments)
-    call = Call(Role.FORWARD, *arguments, extra_padding=extra, cautious=cautious)
+    call = ConvArgs(
+        ConvPass.FORWARD,
+        *arguments,
+        extra_padding=extra,
+        prefer_aten_until_tuned=prefer_aten_until_tuned,
+    )
     return _in_public_terms(call) if torch.compiler.is_exporting() else _forward(*call[1:])
 
 
@@ -88,7 +95,7 @@ def named_padding(
     return [total // 2 for total in totals], [total % 2 for total in totals]
 
 
-def _in_public_terms(call: Call) -> Tensor:
+def _in_public_terms(call: ConvArgs) -> Tensor:
     """For a program that will be saved, and must outlive our private operators."""
     _, input, weight, bias, stride, padding, dilation, groups, residual, activation, *_ = call
     if any(call.extra_padding):

@@ -4,17 +4,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mps_ops.ops.conv import gradients, plan_conv, problem_of
-from mps_ops.ops.conv.call import LABELS, SCHEMA, Call, listed, require_ranks
-from mps_ops.ops.conv.reference import reference
+from mps_ops.families.conv.args import LABELS, SCHEMA, ConvArgs, listed, require_ranks
+from mps_ops.families.conv.planner import plan_conv, problem_of
+from mps_ops.families.conv.problem import ConvPass
+from mps_ops.families.conv.reference import reference
+from mps_ops.ops import conv_gradients
 from mps_ops.ops.operator import Operator
-from mps_ops.registry.choice import PROBLEM_READERS
-from mps_ops.registry.conv_problems import Role
+from mps_ops.registry.selection import PROBLEM_READERS
 from mps_ops.runtime import private_torch
 
 
 def _register(
-    signature: str, role: Role, read: Callable[..., Call], results: int = 1
+    signature: str, role: ConvPass, read: Callable[..., ConvArgs], results: int = 1
 ) -> private_torch.OpOverload:
     """A second result is the pre-activation."""
 
@@ -28,7 +29,7 @@ def _register(
         channels_last=lambda *args: read(*args).result_is_channels_last(),
         reference=lambda *args: picked(reference(read(*args))),
         planner=lambda plan, *args: plan_conv(plan, read(*args[results:]), *args[:results]),
-        differentiable=lambda *args: picked(gradients.record(read(*args))),
+        differentiable=lambda *args: picked(conv_gradients.record(read(*args))),
         autocasts=True,
     ).register()
 
@@ -43,10 +44,10 @@ def _forward_call(
     groups: int = 1,
     residual: Any = None,
     activation: str = "none",
-) -> Call:
+) -> ConvArgs:
     require_ranks("conv2d", input, weight, 2)
     window = listed(stride), listed(padding), listed(dilation)
-    return Call(Role.FORWARD, input, weight, bias, *window, groups, residual, activation)
+    return ConvArgs(ConvPass.FORWARD, input, weight, bias, *window, groups, residual, activation)
 
 
 def transposed_call(
@@ -58,32 +59,42 @@ def transposed_call(
     output_padding: int | Sequence[int] = 0,
     groups: int = 1,
     dilation: int | Sequence[int] = 1,
-) -> Call:
+) -> ConvArgs:
     require_ranks("conv_transpose2d", input, weight, 2)
     window = listed(stride), listed(padding), listed(dilation)
-    return Call(
-        Role.TRANSPOSED, input, weight, bias, *window, groups, output_padding=listed(output_padding)
+    return ConvArgs(
+        ConvPass.TRANSPOSED,
+        input,
+        weight,
+        bias,
+        *window,
+        groups,
+        output_padding=listed(output_padding),
     )
 
 
 conv2d = _register(
     "conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
     'int[2] dilation=1, int groups=1, Tensor? residual=None, str activation="none")',
-    Role.FORWARD,
+    ConvPass.FORWARD,
     _forward_call,
 )
 conv_transpose2d = _register(
     "conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, "
     "int[2] padding=0, int[2] output_padding=0, int groups=1, int[2] dilation=1)",
-    Role.TRANSPOSED,
+    ConvPass.TRANSPOSED,
     transposed_call,
 )
-# These take all of a Call but its role.
+# These take all of a ConvArgs but its role.
 PRIVATE = {
-    role: _register(f"_conv_{role}{SCHEMA}", role, functools.partial(Call, role)) for role in Role
+    role: _register(f"_conv_{role}{SCHEMA}", role, functools.partial(ConvArgs, role))
+    for role in ConvPass
 }
 _register(  # gradients.py calls it by name
-    f"_conv_for_training{SCHEMA}", Role.FORWARD, functools.partial(Call, Role.FORWARD), results=2
+    f"_conv_for_training{SCHEMA}",
+    ConvPass.FORWARD,
+    functools.partial(ConvArgs, ConvPass.FORWARD),
+    results=2,
 )
 
 PROBLEM_READERS["conv2d"] = lambda *args, **named: problem_of(_forward_call(*args, **named))

@@ -1,116 +1,13 @@
-"""Dense copies, for the few layouts that a kernel cannot read in place."""
+"""A contiguous copy, as an operator that a backward pass can call."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mps_ops.codegen import parameters
-from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.axes import Axis, merge_axes, merged, strided_axes
+from mps_ops.families.loops.copy import plan_copy
 from mps_ops.ops.operator import Operator
-from mps_ops.ops.samples import fenced_sample
 from mps_ops.runtime import private_torch
-from mps_ops.runtime.plan import Kernel, Plan, Trial
-from mps_ops.runtime.spec import Spec
-
-_THREADS = 256
-_TILE_SIDE = 32
-_LEAST_SIDE_TO_TILE = 16
-
-
-@dataclass(frozen=True)
-class CopyKernel(Kernel):
-    dtype: torch.dtype
-
-    @property
-    def name(self) -> str:
-        return f"copy_{METAL_TYPES[self.dtype]}"
-
-    @property
-    def source(self) -> str:
-        element = METAL_TYPES[self.dtype]
-        return assemble("copy.metal", KERNEL_NAME=self.name, ELEMENT=element, THREADS=_THREADS)
-
-    def trial(self, generator: torch.Generator) -> Trial:
-        source = fenced_sample((5, 7, 19), self.dtype, generator).transpose(0, 1)
-        return _trial(source)
-
-
-@dataclass(frozen=True)
-class TransposeKernel(Kernel):
-    dtype: torch.dtype
-
-    @property
-    def name(self) -> str:
-        return f"transpose_{METAL_TYPES[self.dtype]}"
-
-    @property
-    def source(self) -> str:
-        element = METAL_TYPES[self.dtype]
-        return assemble(
-            "transpose.metal",
-            KERNEL_NAME=self.name,
-            ELEMENT=element,
-            THREADS=_THREADS,
-            SIDE=_TILE_SIDE,
-        )
-
-    def trial(self, generator: torch.Generator) -> Trial:
-        return _trial(fenced_sample((2, 37, 45), self.dtype, generator).mT)
-
-
-def _trial(source: Tensor) -> Trial:
-    return Trial([source], lambda plan, source: [dense_copy(plan, source)], [source.double()])
-
-
-def as_matrix(plan: Plan, tensor: Spec) -> Spec:
-    """The tensor with its leading axes as one. It is copied only if their strides demand it."""
-    if tensor.numel == 0:
-        return tensor._replace(shape=(0, tensor.shape[-1]), strides=(0, 0))
-    return merged(tensor, 0, -1) or as_matrix(plan, dense_copy(plan, tensor))
-
-
-def dense_copy(plan: Plan, source: Spec) -> Spec:
-    out = plan.allocate(source.shape, source.dtype)
-    if out.numel:
-        _plan(plan, out, source)
-    return out
-
-
-def _plan(plan: Plan, out: Spec, source: Spec) -> None:
-    axes = merge_axes(source.shape, source.strides)
-    sides = [axis.size for axis in axes[:2]]
-    if len(axes) > 1 and axes[1].strides == (1,) and min(sides) >= _LEAST_SIDE_TO_TILE:
-        _launch_transpose(plan, out, source, *axes)
-        return
-    strided = strided_axes(source.shape, source.strides)
-    packed = parameters.pack("copy.metal", "CopyParams", count=out.numel, source=strided)
-    groups = (-(-out.numel // _THREADS), 1, 1)
-    plan.launch(CopyKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS)
-
-
-def _launch_transpose(
-    plan: Plan, out: Spec, source: Spec, columns: Axis, rows: Axis, *batch: Axis
-) -> None:
-    across, down = (-(-axis.size // _TILE_SIDE) for axis in (columns, rows))
-    sizes = [axis.size for axis in reversed(batch)]
-    packed = parameters.pack(
-        "transpose.metal",
-        "TransposeParams",
-        rows=rows.size,
-        columns=columns.size,
-        column_stride=columns.strides[0],
-        tiles_across=parameters.divisor(across),
-        tiles_down=parameters.divisor(down),
-        batch=strided_axes(sizes, [axis.strides[0] for axis in reversed(batch)]),
-    )
-    groups = (across * down * math.prod(sizes), 1, 1)
-    plan.launch(
-        TransposeKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS
-    )
 
 
 class _Dense(torch.autograd.Function):
@@ -129,6 +26,6 @@ dense = Operator(
     label="copy",
     shapes=lambda source: [source.shape],
     reference=lambda source: source.clone(memory_format=torch.contiguous_format),
-    planner=_plan,
+    planner=plan_copy,
     differentiable=_Dense.apply,
 ).register()

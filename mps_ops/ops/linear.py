@@ -1,30 +1,25 @@
 """activation(input @ weight.T + bias + residual)."""
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mps_ops.families.activations import ACTIVATIONS, require_known_activation
+from mps_ops.families.checks import Operand, require_alike, require_broadcast, require_metal_type
+from mps_ops.families.gemm.geometry import Gemm
+from mps_ops.families.gemm.planner import plan_gemm
+from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.families.gemm.reference import multiply_rows
 from mps_ops.ops.activation_grad import grad_before_activation
-from mps_ops.ops.activations import ACTIVATIONS, require_known_activation
-from mps_ops.ops.gemm import plan_gemm
-from mps_ops.ops.gemm.geometry import Gemm
-from mps_ops.ops.operator import (
-    Operand,
-    Operator,
-    require_alike,
-    require_broadcast,
-    require_metal_type,
-)
+from mps_ops.ops.operator import Operator
 from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
-from mps_ops.registry.choice import PROBLEM_READERS
-from mps_ops.registry.problems import GemmProblem
+from mps_ops.registry.selection import PROBLEM_READERS
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.plan import Plan
-from mps_ops.runtime.spec import Spec, dense_strides
+from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 _ARGUMENTS = (
     '(Tensor input, Tensor weight, Tensor? bias=None, Tensor? residual=None, str activation="none")'
@@ -47,20 +42,12 @@ def _shape(
     return shape
 
 
-def multiply_rows(input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Has stock compute `input @ other + bias` as one 2-D product, as F.linear may abort a Mac."""
-    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-    columns = other if other.dim() == 2 else other.unsqueeze(1)
-    product = torch.mm(rows, columns) if bias is None else torch.addmm(bias, rows, columns)
-    return product.view((*input.shape[:-1], *other.shape[1:]))
-
-
 def _reference(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor]:
     """The output and the pre-activation."""
     is_row = bias is not None and bias.dim() == 1 and weight.dim() == 2
-    row, other_bias = (bias, None) if is_row else (None, bias)  # stock's product adds no other
+    row, other_bias = (bias, None) if is_row else (None, bias)  # ATen's product adds no other
     if input.is_mps and input.layout == weight.layout == torch.strided:
         summed = multiply_rows(input, weight.t(), row)
     else:
@@ -72,12 +59,12 @@ def _reference(
 
 
 def _as_gemm(
-    out: Spec,
-    preactivation: Spec | None,
-    input: Spec,
-    weight: Spec,
-    bias: Spec | None,
-    residual: Spec | None,
+    out: TensorMeta,
+    preactivation: TensorMeta | None,
+    input: TensorMeta,
+    weight: TensorMeta,
+    bias: TensorMeta | None,
+    residual: TensorMeta | None,
     activation: str,
 ) -> Gemm:
     if len(weight.shape) == 1:
@@ -91,10 +78,10 @@ def _as_gemm(
 
 
 def _read_problem(
-    input: Spec,
-    weight: Spec,
-    bias: Spec | None = None,
-    residual: Spec | None = None,
+    input: TensorMeta,
+    weight: TensorMeta,
+    bias: TensorMeta | None = None,
+    residual: TensorMeta | None = None,
     activation: str = "none",
 ) -> GemmProblem:
     shape = _shape(input, weight, bias, residual, activation)
@@ -118,10 +105,10 @@ class _Linear(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         activation: str,
-        cautious: bool,
+        prefer_aten_until_tuned: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.cautious = cautious
-        ctx.linear = cautious_linear if cautious else linear
+        ctx.prefer_aten_until_tuned = prefer_aten_until_tuned
+        ctx.linear = layer_linear if prefer_aten_until_tuned else linear
         with private_torch.below_autograd():
             if ACTIVATIONS[activation].needs_preactivation:
                 out, preactivation = _linear_for_training(input, weight, bias, residual, activation)
@@ -160,16 +147,16 @@ class _Linear(torch.autograd.Function):
             grad_input = ctx.linear(grad, transposed)
         if input is not None and ctx.weight_is_transposed:
             # In the weight's layout, or autograd copies.
-            grad_weight = outer_sum(input, grad, ctx.cautious).t()
+            grad_weight = outer_sum(input, grad, ctx.prefer_aten_until_tuned).t()
         elif input is not None:
-            grad_weight = outer_sum(grad, input, ctx.cautious)
+            grad_weight = outer_sum(grad, input, ctx.prefer_aten_until_tuned)
             grad_weight = grad_weight.squeeze(0) if ctx.weight_is_vector else grad_weight
         return grad_input, grad_weight, *addend_grads, None, None
 
 
-def _register(name: str, *, cautious: bool) -> private_torch.OpOverload:
-    def planner(plan: Plan, out: Spec, *args: Any) -> None:
-        plan_gemm(plan, _as_gemm(out, None, *args), cautious=cautious)
+def _register(name: str, *, prefer_aten_until_tuned: bool) -> private_torch.OpOverload:
+    def planner(plan: Plan, out: TensorMeta, *args: Any) -> None:
+        plan_gemm(plan, _as_gemm(out, None, *args), prefer_aten_until_tuned=prefer_aten_until_tuned)
 
     return Operator(
         schema=f"{name}{_ARGUMENTS} -> Tensor",
@@ -177,13 +164,13 @@ def _register(name: str, *, cautious: bool) -> private_torch.OpOverload:
         shapes=lambda *args: [_shape(*args)],
         reference=lambda *args: _reference(*args)[0],
         planner=planner,
-        differentiable=lambda *args: _Linear.apply(*args, cautious)[0],
+        differentiable=lambda *args: _Linear.apply(*args, prefer_aten_until_tuned)[0],
         autocasts=True,
     ).register()
 
 
-linear = _register("linear", cautious=False)
-cautious_linear = _register("_cautious_linear", cautious=True)  # for layers
+linear = _register("linear", prefer_aten_until_tuned=False)
+layer_linear = _register("_cautious_linear", prefer_aten_until_tuned=True)  # for layers
 PROBLEM_READERS["linear"] = _read_problem
 
 _linear_for_training = Operator(

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mps_ops.ops.gemm import plan_gemm
-from mps_ops.ops.gemm.geometry import Gemm
-from mps_ops.ops.operator import Operand, Operator, require_alike, require_metal_type
+from mps_ops.families.checks import Operand, require_alike, require_metal_type
+from mps_ops.families.gemm.geometry import Gemm
+from mps_ops.families.gemm.planner import plan_gemm
+from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.ops.operator import Operator
 from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
-from mps_ops.registry.choice import PROBLEM_READERS
-from mps_ops.registry.problems import GemmProblem
+from mps_ops.registry.selection import PROBLEM_READERS
 from mps_ops.runtime import private_torch
-from mps_ops.runtime.spec import Spec, dense_strides
+from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 
 def _shape(input: Operand, other: Operand) -> tuple[int, ...]:
@@ -40,7 +41,7 @@ def _shape(input: Operand, other: Operand) -> tuple[int, ...]:
     return (*reversed(batch), *input.shape[-2:-1], *(() if is_column else other.shape[-1:]))
 
 
-def _as_gemm(out: Spec, input: Spec, other: Spec) -> Gemm:
+def _as_gemm(out: TensorMeta, input: TensorMeta, other: TensorMeta) -> Gemm:
     if len(other.shape) == 1:
         other, out = other.unsqueezed(-1), out.unsqueezed(-1)
     if len(input.shape) == 1:
@@ -48,7 +49,7 @@ def _as_gemm(out: Spec, input: Spec, other: Spec) -> Gemm:
     return Gemm.of(input, other, out)
 
 
-def _read_problem(input: Spec, other: Spec) -> GemmProblem:
+def _read_problem(input: TensorMeta, other: TensorMeta) -> GemmProblem:
     shape = _shape(input, other)
     require_metal_type(input.dtype)
     out = input._replace(shape=shape, strides=dense_strides(shape))

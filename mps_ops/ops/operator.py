@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.families.checks import require_metal_type
 from mps_ops.runtime import dispatch, private_torch, tracing
 from mps_ops.runtime.plan import Plan, Unsupported, require_small_indices
-from mps_ops.runtime.spec import Spec, dense_strides
-
-Operand = torch.Tensor | Spec
+from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 OPERATORS: dict[str, "Operator"] = {}
 
@@ -25,18 +24,18 @@ class Operator:
     schema: str
     label: str  # its name in traces and errors
     shapes: Callable[..., Sequence[Sequence[int]]]  # of the results; raises on bad arguments
-    reference: Callable[..., Any]  # in stock PyTorch
+    reference: Callable[..., Any]  # in ATen
     planner: Callable[..., None]  # (plan, *results, *arguments)
     differentiable: Callable[..., Any]  # the call, recorded for autograd
     autocasts: bool = False
-    autocasts_like: str | None = None  # a stock operator, which autocast may run in float32
+    autocasts_like: str | None = None  # an ATen operator, which autocast may run in float32
     dtypes: Callable[..., Sequence[torch.dtype]] | None = None  # by default, the first argument's
     channels_last: Callable[..., bool] = lambda *args: False  # whether the results are
 
     def register(self) -> private_torch.OpOverload:
         OPERATORS[self.schema.partition("(")[0]] = self
         op = dispatch.define(self.schema)
-        stock = dispatch.define(f"_stock_{self.schema.lstrip('_')}")
+        aten = dispatch.define(f"_stock_{self.schema.lstrip('_')}")
         defaults = private_torch.argument_defaults(op)
 
         def with_defaults(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,12 +44,12 @@ class Operator:
                 lambda *args: kernel(*args, *defaults[len(args) :])
             )
 
-        dispatch.implement(op, self.plan, label=lambda *_: self.label, stock=stock)
+        dispatch.implement(op, self.plan, label=lambda *_: self.label, aten=aten)
         planned_fallback = _untracked(self._dense_reference)
-        _library.impl(stock, with_defaults(planned_fallback), "CompositeImplicitAutograd")
-        off_mps = _untracked(self._stock_kernel("the tensors are not strided"))  # or CPU or CUDA
+        _library.impl(aten, with_defaults(planned_fallback), "CompositeImplicitAutograd")
+        off_mps = _untracked(self._aten_kernel("the tensors are not strided"))  # or CPU or CUDA
         _library.impl(op, with_defaults(off_mps), "CompositeExplicitAutograd")
-        batched = self._stock_kernel("torch.vmap is active")
+        batched = self._aten_kernel("torch.vmap is active")
         _library.impl(op, with_defaults(batched), "FuncTorchBatched")
         torch.library.register_fake(op, with_defaults(self._fake), lib=_library)
         # torch.library's register_autograd would make jvp return zeros, and register_autocast
@@ -62,14 +61,16 @@ class Operator:
                 _library.impl(op, _autocast_kernel(op, device, key, widens=not self.autocasts), key)
         return op
 
-    def plan(self, plan: Plan, *args: Any) -> list[Spec]:
+    def plan(self, plan: Plan, *args: Any) -> list[TensorMeta]:
         layouts = self._layouts(args)
         require_metal_type(args[0].dtype)
-        if shortcoming := plan.device.shortcoming():
-            raise Unsupported(shortcoming)
+        if unsupported_reason := plan.device.unsupported_reason():
+            raise Unsupported(unsupported_reason)
         results = [plan.allocate(*each) for each in layouts]
         if any(each.numel for each in results):
-            require_small_indices(*results, *(each for each in args if isinstance(each, Spec)))
+            require_small_indices(
+                *results, *(each for each in args if isinstance(each, TensorMeta))
+            )
             self.planner(plan, *results, *args)
         return results
 
@@ -108,7 +109,7 @@ class Operator:
         results = self.reference(*args)
         return tuple(map(laid_out, results)) if isinstance(results, tuple) else laid_out(results)
 
-    def _stock_kernel(self, reason: str) -> Callable[..., Any]:
+    def _aten_kernel(self, reason: str) -> Callable[..., Any]:
         return lambda *args: self.fall_back(reason, *args)
 
     def _fake(self, *args: Any) -> Any:
@@ -136,7 +137,7 @@ class Operator:
 
 
 def _untracked(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Stock often returns a view of a temporary. Untracked, that is a plain tensor."""
+    """ATen often returns a view of a temporary. Untracked, that is a plain tensor."""
 
     def run(*args: Any) -> Any:
         with private_torch.below_autograd():
@@ -162,40 +163,3 @@ def _autocast_kernel(
             return op(*map(cast, args))
 
     return kernel
-
-
-def require_metal_type(dtype: torch.dtype) -> None:
-    if dtype not in METAL_TYPES:
-        raise Unsupported(f"we have no kernel for {dtype}")
-
-
-def require_alike(label: str, **operands: Operand | None) -> None:
-    """One device and one dtype; and on mps, no integers."""
-    present = {name: operand for name, operand in operands.items() if operand is not None}
-    (first_name, first), *others = present.items()
-    for name, other in others:
-        if other.device != first.device:
-            raise RuntimeError(
-                f"{label}: expected all tensors on the same device, but {first_name} is on "
-                f"{first.device} and {name} is on {other.device}"
-            )
-        if other.dtype != first.dtype:
-            raise RuntimeError(
-                f"{label}: all tensors should be the same dtype, but {first_name} is "
-                f"{first.dtype} and {name} is {other.dtype}"
-            )
-    if first.device.type == "mps" and not (first.dtype.is_floating_point or first.dtype.is_complex):
-        raise RuntimeError(
-            f"{label}: expected float32, float16 or bfloat16 tensors, but got {first.dtype}"
-        )
-
-
-def require_broadcast(label: str, name: str, addend: Operand | None, shape: Sequence[int]) -> None:
-    if addend is None:
-        return
-    pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
-    if len(addend.shape) > len(shape) or any(size != 1 and size != goal for size, goal in pairs):
-        raise RuntimeError(
-            f"{label}: {name} of shape {tuple(addend.shape)} does not broadcast to the "
-            f"output's shape {tuple(shape)}"
-        )

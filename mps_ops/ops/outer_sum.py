@@ -5,31 +5,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mps_ops.ops.copy import as_matrix
-from mps_ops.ops.gemm import plan_gemm
-from mps_ops.ops.gemm.geometry import Gemm
+from mps_ops.families.gemm.geometry import Gemm
+from mps_ops.families.gemm.planner import plan_gemm
+from mps_ops.families.loops.copy import as_matrix
 from mps_ops.ops.operator import Operator
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.plan import Plan
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 
-def _reference(left: Tensor, right: Tensor, cautious: bool) -> Tensor:
+def _reference(left: Tensor, right: Tensor, prefer_aten_until_tuned: bool) -> Tensor:
     left, right = (torch.atleast_2d(each).flatten(0, -2) for each in (left, right))
     return left.t() @ right
 
 
-def _plan(plan: Plan, out: Spec, left: Spec, right: Spec, cautious: bool) -> None:
+def _plan(
+    plan: Plan, out: TensorMeta, left: TensorMeta, right: TensorMeta, prefer_aten_until_tuned: bool
+) -> None:
     gemm = Gemm.of(as_matrix(plan, left).transposed(), as_matrix(plan, right), out)
-    plan_gemm(plan, gemm, cautious=cautious)
+    plan_gemm(plan, gemm, prefer_aten_until_tuned=prefer_aten_until_tuned)
 
 
 class _OuterSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, cautious: bool) -> Any:
+    def forward(ctx: Any, left: Tensor, right: Tensor, prefer_aten_until_tuned: bool) -> Any:
         ctx.save_for_backward(left, right)
         with private_torch.below_autograd():
-            return outer_sum(left, right, cautious)
+            return outer_sum(left, right, prefer_aten_until_tuned)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

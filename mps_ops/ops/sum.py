@@ -10,12 +10,14 @@ from torch import Tensor
 
 from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.ops.axes import strided_axes
-from mps_ops.ops.operator import Operand, Operator
-from mps_ops.ops.samples import fenced_sample
+from mps_ops.families.axes import strided_axes
+from mps_ops.families.checks import Operand
+from mps_ops.families.samples import fenced_sample
+from mps_ops.ops.operator import Operator
 from mps_ops.runtime import private_torch
-from mps_ops.runtime.plan import Kernel, Plan, Trial
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.integers import cdiv
+from mps_ops.runtime.plan import Kernel, Plan, SelfTest
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 _FILE = "sum.metal"
 _THREADS = 256
@@ -48,22 +50,22 @@ class SumKernel(Kernel):
             LANES=self.lanes,
         )
 
-    def trial(self, generator: torch.Generator) -> Trial:
+    def self_test(self, generator: torch.Generator) -> SelfTest:
         source = fenced_sample((2, 21, 37), self.dtype, generator, scale=0.25)
 
-        def plan_trial(plan: Plan, source: Spec) -> list[Spec]:
+        def plan_self_test(plan: Plan, source: TensorMeta) -> list[TensorMeta]:
             out = plan.allocate((2, 37), self.result_dtype)
             _launch(plan, out, source, [0, 1], slices=2, lanes=self.lanes)
             return [out]
 
-        return Trial([source], plan_trial, [source.double().sum(1)])
+        return SelfTest([source], plan_self_test, [source.double().sum(1)])
 
 
 def _shapes(source: Operand, axes: Sequence[int]) -> list[list[int]]:
     return [[1 if axis in axes else size for axis, size in enumerate(source.shape)]]
 
 
-def _plan(plan: Plan, out: Spec, source: Spec, axes: Sequence[int]) -> None:
+def _plan(plan: Plan, out: TensorMeta, source: TensorMeta, axes: Sequence[int]) -> None:
     slices = min(source.numel // out.numel // _TERMS_PER_SLICE, _MAX_SLICES)
     if slices > 1:
         partial_sums = plan.allocate((slices, out.numel), torch.float32)
@@ -72,13 +74,18 @@ def _plan(plan: Plan, out: Spec, source: Spec, axes: Sequence[int]) -> None:
     _launch(plan, out, source, axes, slices=1)
 
 
-def sum_slices(plan: Plan, out: Spec, slices: Spec) -> None:
+def sum_slices(plan: Plan, out: TensorMeta, slices: TensorMeta) -> None:
     """`slices` is (slices, out.numel). Each lies in memory as `out` does."""
     _launch(plan, out, slices, [0], slices=1)
 
 
 def _launch(
-    plan: Plan, out: Spec, source: Spec, axes: Sequence[int], slices: int, lanes: int | None = None
+    plan: Plan,
+    out: TensorMeta,
+    source: TensorMeta,
+    axes: Sequence[int],
+    slices: int,
+    lanes: int | None = None,
 ) -> None:
     (kept_shape,) = _shapes(source, axes)
     summed_shape = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]
@@ -90,7 +97,7 @@ def _launch(
         "SumParams",
         outputs=outputs,
         terms=terms,
-        terms_per_slice=-(-terms // slices),
+        terms_per_slice=cdiv(terms, slices),
         kept=strided_axes(kept_shape, source.strides),
         summed=strided_axes(summed_shape, source.strides),
     )
@@ -98,7 +105,7 @@ def _launch(
         SumKernel(source.dtype, out.dtype, lanes),
         [source, out],
         packed,
-        groups=(-(-outputs * lanes // _THREADS), slices, 1),
+        groups=(cdiv(outputs * lanes, _THREADS), slices, 1),
         group_size=_THREADS,
         flops=source.numel,
     )

@@ -1,6 +1,6 @@
 """Which kernel and which tile. Config fields may change between releases."""
 
-from mps_ops.registry.choice import candidates
 from mps_ops.registry.overrides import override
+from mps_ops.registry.selection import candidates
 
 __all__ = ["candidates", "override"]

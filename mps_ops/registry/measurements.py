@@ -14,13 +14,13 @@ from filelock import FileLock
 
 from mps_ops import _C
 from mps_ops.codegen.assembly import kernels_digest
-from mps_ops.registry.problems import GemmProblem
+from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.runtime import settings
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.files import write_atomically
 
 FORMAT = 1
-STOCK = "stock"
+ATEN = "stock"
 
 _FACTS = ("chip", "cores", "macos", "torch", "kernels")  # the keys of _machine()
 
@@ -30,7 +30,7 @@ Results = dict[Machine, dict[str, "Measurement"]]
 
 
 class Measurement(NamedTuple):
-    winner: str  # a config as it prints, or STOCK
+    winner: str  # a config as it prints, or ATEN
     best_config: str  # the winner among ours
     problem: str  # the one that stood for its bucket
     microseconds: Mapping[str, float]
@@ -84,7 +84,7 @@ def store(problem: GemmProblem, device: Device, measurement: Measurement) -> Non
         target = Path(os.path.realpath(file))  # so that all links to one file share a lock
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{target}.lock"):
-            document = _read_or_set_aside(file)
+            document = _read_or_move_aside(file)
             _add_to(document, pending)
             write_atomically(file, json.dumps(document, indent=2) + "\n")
         pending.clear()
@@ -114,7 +114,7 @@ def _machine(device: Device) -> Machine:
 @functools.cache
 def _known(file: Path) -> Results:
     try:
-        stored = _results_in(_read_or_set_aside(file), file)
+        stored = _results_in(_read_or_move_aside(file), file)
     except (OSError, _TooNew) as error:
         warnings.warn(f"mps_ops ignores {file}: {error}", RuntimeWarning, stacklevel=1)
         stored = {}
@@ -125,7 +125,7 @@ def _merged(old: Results, new: Results) -> Results:
     return {machine: {**old.get(machine, {}), **new.get(machine, {})} for machine in old | new}
 
 
-def _read_or_set_aside(file: Path) -> Document:
+def _read_or_move_aside(file: Path) -> Document:
     try:
         return _parsed(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):

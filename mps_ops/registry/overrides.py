@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mps_ops import _C
-from mps_ops.registry.configs import Config
+from mps_ops.families.gemm.configs import Config
 
-_configs_by_variant: list[Config | None] = [None]
-_open_variants: list[int] = [0]  # the last one counts
+_configs_by_id: list[Config | None] = [None]
+_open_ids: list[int] = [0]  # the last one counts
 _lock = threading.Lock()
 
 
@@ -17,25 +17,25 @@ def override(config: Config) -> Iterator[None]:
     """Forces one of `candidates()` on every product in this process, backward passes included."""
     if not isinstance(config, Config):
         raise TypeError(f"override takes a config from registry.candidates(), not {config!r}")
-    variant = variant_of(config)
+    override_id = override_id_of(config)
     with _lock:
-        _open_variants.append(variant)
-        _C.set_variant(variant)
+        _open_ids.append(override_id)
+        _C.set_override_id(override_id)
     try:
         yield
     finally:
         with _lock:
             # Blocks on different threads may end in any order.
-            del _open_variants[-1 - _open_variants[::-1].index(variant)]
-            _C.set_variant(_open_variants[-1])
+            del _open_ids[-1 - _open_ids[::-1].index(override_id)]
+            _C.set_override_id(_open_ids[-1])
 
 
-def variant_of(config: Config | None) -> int:
+def override_id_of(config: Config | None) -> int:
     with _lock:
-        if config not in _configs_by_variant:
-            _configs_by_variant.append(config)
-        return _configs_by_variant.index(config)
+        if config not in _configs_by_id:
+            _configs_by_id.append(config)
+        return _configs_by_id.index(config)
 
 
-def forced_config(variant: int) -> Config | None:
-    return _configs_by_variant[variant]
+def forced_config(override_id: int) -> Config | None:
+    return _configs_by_id[override_id]

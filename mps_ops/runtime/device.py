@@ -25,7 +25,7 @@ class Device:
         macos = ".".join(map(str, self.macos_version))
         return f"{self.name}, {self.cores} cores, macOS {macos} ({kind})"
 
-    def shortcoming(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """One sentence on why our kernels cannot run here, if they cannot."""
         if self.macos_version[0] < OLDEST_MACOS:
             return (

@@ -10,9 +10,11 @@ from mps_ops.runtime.device import required_device
 from mps_ops.runtime.keys import KeyReader, kind_of
 from mps_ops.runtime.native import NativePlan, native_allocation, native_launches
 from mps_ops.runtime.plan import Plan, Unsupported
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 
-Planner = Callable[..., Sequence[Spec]]  # (plan, *arguments) to results, which it has allocated
+Planner = Callable[
+    ..., Sequence[TensorMeta]
+]  # (plan, *arguments) to results, which it has allocated
 
 _schemas: dict[private_torch.OpOverload, str] = {}
 _library = torch.library.Library("mps_ops", "FRAGMENT")
@@ -25,10 +27,10 @@ def define(schema: str) -> private_torch.OpOverload:
     return op
 
 
-def _relay_to(stock: private_torch.OpOverload) -> private_torch.OpOverload:
-    """Defines the operator through which the executor calls `stock` and gets its exceptions."""
-    relay = define(f"_relay{_schemas[stock]}")
-    kernel = errors.keeping_errors(private_torch.bare_call(stock))
+def _relay_to(aten: private_torch.OpOverload) -> private_torch.OpOverload:
+    """Defines the operator through which the executor calls `ATen` and gets its exceptions."""
+    relay = define(f"_relay{_schemas[aten]}")
+    kernel = errors.keeping_errors(private_torch.bare_call(aten))
     _library.impl(relay, kernel, "CompositeImplicitAutograd")
     return relay
 
@@ -38,24 +40,24 @@ def implement(
     planner: Planner,
     *,
     label: Callable[..., str],
-    stock: private_torch.OpOverload,
+    aten: private_torch.OpOverload,
 ) -> None:
-    """`label` gives a call's name in a trace; `stock` takes what the planner cannot."""
+    """`label` gives a call's name in a trace; `ATen` takes what the planner cannot."""
     signature = [kind_of(each) for each in private_torch.argument_types(op)]
-    relay = _relay_to(stock)
+    relay = _relay_to(aten)
 
     @private_torch.hidden_from_dynamo
     def plan_call(key: bytes) -> NativePlan:
         reader = KeyReader(key)
         arguments = [reader.read(kind) for kind in signature]
-        plan = Plan(required_device(), reader.tensor_count, reader.variant, kernels.is_usable)
+        plan = Plan(required_device(), reader.tensor_count, reader.override_id, kernels.is_usable)
         try:
             results = planner(plan, *arguments)
         except Unsupported as reason:
-            note = tracing.fallback_note(label(*arguments), str(reason))
+            note = tracing.fallback_note(label(*arguments), str(reason), reason.cause)
             return NativePlan(stock_operator=relay.name(), note=note)
         return NativePlan(
-            [native_allocation(spec) for spec in plan.allocations],
+            [native_allocation(meta) for meta in plan.allocations],
             native_launches(plan, kernels.handle_of),
             [result.slot for result in results],
             note=tracing.launch_note(label(*arguments), plan.launches),

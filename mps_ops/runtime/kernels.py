@@ -1,4 +1,4 @@
-"""Compiles each kernel once, and trusts it only after it has passed its trial."""
+"""Compiles each kernel once, and trusts it only after it has passed its self-test."""
 
 import os
 import threading
@@ -8,12 +8,12 @@ import warnings
 import torch
 
 from mps_ops import _C
-from mps_ops.runtime import settings, trials, verdicts
+from mps_ops.runtime import self_test_results, self_tests, settings
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Kernel
 
 _handles: dict[Kernel, int] = {}
-_set_aside: dict[Kernel, str] = {}  # with the reason
+_disabled: dict[Kernel, str] = {}  # with the reason
 _lock = threading.RLock()
 
 
@@ -21,14 +21,14 @@ def is_usable(kernel: Kernel) -> bool:
     if kernel in _handles:
         return True
     with _lock:
-        is_new = kernel not in _handles and kernel not in _set_aside
+        is_new = kernel not in _handles and kernel not in _disabled
         if is_new:
             _admit(kernel)
     if kernel in _handles:
         return True
     complaint = (
-        f"mps_ops set aside kernel {kernel.name} on {required_device().name}. Please report this "
-        f"message with the output of `mps-ops doctor --json`. The kernel {_set_aside[kernel]}"
+        f"mps_ops disabled kernel {kernel.name} on {required_device().name}. Please report this "
+        f"message with the output of `mps-ops doctor --json`. The kernel {_disabled[kernel]}"
     )
     if settings.is_strict():
         raise RuntimeError(complaint)
@@ -45,7 +45,7 @@ def forget_all() -> None:
     """For when the device, or the way it compiles, has changed."""
     with _lock:
         _handles.clear()
-        _set_aside.clear()
+        _disabled.clear()
         _C.clear_plan_cache()
 
 
@@ -71,34 +71,34 @@ def _raise_compiler_message(kernel: Kernel) -> None:
         raise RuntimeError(f"mps_ops: compilation failed: {error}") from None
 
 
-def run_trial(kernel: Kernel) -> str | None:
-    """Compiles and tries the kernel afresh, and replaces its stored verdict. Returns its fault."""
+def run_self_test(kernel: Kernel) -> str | None:
+    """Compiles and tests the kernel afresh, and stores the result. Returns its fault."""
     try:
-        fault = trials.find_fault(kernel, compile_kernel(kernel))
+        fault = self_tests.find_fault(kernel, compile_kernel(kernel))
     except RuntimeError as error:
         return str(error)
-    verdicts.store(kernel, verdicts.Verdict(fault))
+    self_test_results.store(kernel, self_test_results.SelfTestResult(fault))
     return fault
 
 
 def _admit(kernel: Kernel) -> None:
-    # Only verdicts on results are stored. An error may pass, so the next process tries again.
+    # Only a pass or a wrong value is stored. An error may not last, so the next process retries.
     try:
-        verdict = verdicts.load(kernel)
-        if verdict is None or verdict.fault is None:
-            with trials.blamed_on_kernel():
+        result = self_test_results.load(kernel)
+        if result is None or result.fault is None:
+            with self_tests.blamed_on_kernel():
                 handle = compile_kernel(kernel)
-        if verdict is None:
-            verdict = verdicts.Verdict(trials.find_fault(kernel, handle))
-            verdicts.store(kernel, verdict)
-    except trials.KernelError as error:
-        _set_aside[kernel] = f"could not be compiled and run: {error}"
+        if result is None:
+            result = self_test_results.SelfTestResult(self_tests.find_fault(kernel, handle))
+            self_test_results.store(kernel, result)
+    except self_tests.KernelError as error:
+        _disabled[kernel] = f"could not be compiled and run: {error}"
         return
-    if verdict.fault is None:
+    if result.fault is None:
         _handles[kernel] = handle
     else:
-        remedy = f"To try it again, delete {verdicts.path_of(kernel)}"
-        _set_aside[kernel] = f"gave a wrong result: {verdict.fault}. {remedy}"
+        remedy = f"To try it again, delete {self_test_results.path_of(kernel)}"
+        _disabled[kernel] = f"gave a wrong result: {result.fault}. {remedy}"
 
 
 def _renew_lock() -> None:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import CallFloat
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 # c10::ScalarType and c10::DeviceType, whose numbers the stable ABI fixes.
 _DTYPE_NAMES = """uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64
@@ -40,7 +41,7 @@ class KeyReader:
         self._position = 0
         self._float_count = 0
         self.tensor_count = 0
-        _operator_index, self.variant = self._take(2)
+        _operator_index, self.override_id = self._take(2)
 
     def read(self, kind: str) -> Any:
         if kind == "T":
@@ -54,10 +55,10 @@ class KeyReader:
         if kind[0] == "[":
             return [self.read(kind[1:]) for _ in range(word)]
         if kind == "s":
-            return self._take(-(-word // 8)).tobytes()[:word].decode(errors="replace")
+            return self._take(cdiv(word, 8)).tobytes()[:word].decode(errors="replace")
         return bool(word & 0xFF) if kind == "b" else word
 
-    def _read_tensor(self) -> Spec:
+    def _read_tensor(self) -> TensorMeta:
         device, dtype, alignment, rank = self._take(4)
         shape = tuple(self._take(rank))
         strides = tuple(self._take(rank))
@@ -65,7 +66,7 @@ class KeyReader:
             raise RuntimeError(f"mps_ops cannot take dtype number {dtype} on device type {device}")
         slot = self.tensor_count
         self.tensor_count += 1
-        return Spec(slot, _DEVICES[device], _DTYPES[dtype], shape, strides, alignment)
+        return TensorMeta(slot, _DEVICES[device], _DTYPES[dtype], shape, strides, alignment)
 
     def _take(self, count: int) -> memoryview:
         self._position += count

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mps_ops.runtime.keys import DTYPE_CODES
 from mps_ops.runtime.plan import Grid, Kernel, Plan
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 
 class NativeAllocation(NamedTuple):
@@ -33,8 +33,8 @@ class NativePlan(NamedTuple):
     returns_list: bool = False
 
 
-def native_allocation(spec: Spec) -> NativeAllocation:
-    return NativeAllocation(spec.shape, spec.strides, DTYPE_CODES[spec.dtype])
+def native_allocation(meta: TensorMeta) -> NativeAllocation:
+    return NativeAllocation(meta.shape, meta.strides, DTYPE_CODES[meta.dtype])
 
 
 def native_launches(plan: Plan, handle_of: Callable[[Kernel], int]) -> list[NativeLaunch]:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from mps_ops.runtime.causes import Cause, Declined
 from mps_ops.runtime.device import Device
-from mps_ops.runtime.spec import Spec, dense_strides
+from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 INDEX_LIMIT = 2**31  # kernels count elements in 32 bits
 GRID_LIMIT = 2**32
@@ -17,15 +18,15 @@ Grid = tuple[int, int, int]
 Judge = Callable[[int, torch.Tensor], str | None]  # (which output, its values) to what is wrong
 
 
-class Unsupported(Exception):
-    """Raised by a planner to leave a valid call to stock PyTorch. Its text is the reason."""
+class Unsupported(Declined):
+    """Raised by a planner to leave a valid call to ATen. Its text is the reason."""
 
 
-class Trial(NamedTuple):
+class SelfTest(NamedTuple):
     """A small problem on which a kernel must prove itself."""
 
     inputs: Sequence[torch.Tensor]  # on the CPU, with the strides that the kernel is to see
-    plan: Callable[..., Sequence[Spec]]  # (plan, *inputs) to outputs
+    plan: Callable[..., Sequence[TensorMeta]]  # (plan, *inputs) to outputs
     expected: Sequence[torch.Tensor]  # in float64
     judge: Judge | None = None  # where a plain comparison will not do
 
@@ -42,7 +43,7 @@ class Kernel(ABC):
     def source(self) -> str: ...
 
     @abstractmethod
-    def trial(self, generator: torch.Generator) -> Trial: ...
+    def self_test(self, generator: torch.Generator) -> SelfTest: ...
 
 
 class CallFloat(NamedTuple):
@@ -51,7 +52,7 @@ class CallFloat(NamedTuple):
     position: int  # among the call's floats
 
 
-class Operands(NamedTuple):
+class ProgramParams(NamedTuple):
     """A generated program's own parameters, which are bound after the tensors."""
 
     packed: bytes = b""
@@ -60,37 +61,37 @@ class Operands(NamedTuple):
 
 class Launch(NamedTuple):
     kernel: Kernel
-    buffers: tuple[Spec, ...]
+    buffers: tuple[TensorMeta, ...]
     parameters: bytes
     groups: Grid
     group_size: int
     config: object
     flops: int
-    operands: Operands
+    operands: ProgramParams
 
 
 @dataclass
 class Plan:
     device: Device
     next_slot: int  # the call's own tensors fill the slots before it
-    variant: int = 0  # see mps_ops.registry.overrides
+    override_id: int = 0  # see mps_ops.registry.overrides
     can_use: Callable[[Kernel], bool] = lambda kernel: True
-    allocations: list[Spec] = field(default_factory=list)
+    allocations: list[TensorMeta] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
 
     def allocate(
         self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
-    ) -> Spec:
+    ) -> TensorMeta:
         strides = dense_strides(shape) if strides is None else tuple(strides)
-        spec = Spec(self.next_slot, torch.device("mps"), dtype, tuple(shape), strides)
-        self.allocations.append(spec)
+        meta = TensorMeta(self.next_slot, torch.device("mps"), dtype, tuple(shape), strides)
+        self.allocations.append(meta)
         self.next_slot += 1
-        return spec
+        return meta
 
     def launch(
         self,
         kernel: Kernel,
-        buffers: Sequence[Spec | Operands],
+        buffers: Sequence[TensorMeta | ProgramParams],
         parameters: bytes,
         *,
         groups: Grid,
@@ -101,20 +102,22 @@ class Plan:
         if max(groups[0] * group_size, *groups) >= GRID_LIMIT:
             raise Unsupported(f"a grid of {groups} threadgroups is past Metal's limit")
         if not self.can_use(kernel):
-            raise Unsupported(f"kernel {kernel.name} was set aside")
+            raise Unsupported(f"kernel {kernel.name} was disabled", Cause.SELF_TEST_FAILED)
         # An empty tensor has no Metal buffer, yet every slot must be bound.
         bound = tuple(
             each if each.numel else self.allocate((1,), each.dtype)
             for each in buffers
-            if isinstance(each, Spec)
+            if isinstance(each, TensorMeta)
         )
-        operands = next((each for each in buffers if isinstance(each, Operands)), Operands())
+        operands = next(
+            (each for each in buffers if isinstance(each, ProgramParams)), ProgramParams()
+        )
         self.launches.append(
             Launch(kernel, bound, parameters, groups, group_size, config, flops, operands)
         )
 
 
-def require_small_indices(*tensors: Spec | None) -> None:
+def require_small_indices(*tensors: TensorMeta | None) -> None:
     for tensor in tensors:
         if tensor is not None and max(tensor.numel, tensor.span) >= INDEX_LIMIT:
             raise Unsupported(f"a tensor of shape {tensor.shape} spans 2^31 elements or more")

@@ -29,7 +29,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
-# And below the tracking of views: if stock returns one, autograd would forbid writing to it.
+# And below the tracking of views: if ATen returns one, autograd would forbid writing to it.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 _immediately_below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from mps_ops import _C
 from mps_ops.runtime import private_torch, settings
+from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.plan import Kernel, Launch
 
 
@@ -30,6 +31,7 @@ class TracedLaunch:
 class TracedFallback:
     op: str
     reason: str
+    cause: Cause
 
 
 @dataclass(eq=False)
@@ -82,23 +84,23 @@ def launch_note(op: str, launches: Sequence[Launch]) -> bytes:
     return pickle.dumps(records)
 
 
-def fallback_note(op: str, reason: str) -> bytes:
-    return pickle.dumps([TracedFallback(op, reason)])
+def fallback_note(op: str, reason: str, cause: Cause) -> bytes:
+    return pickle.dumps([TracedFallback(op, reason, cause)])
 
 
-def report_fallback(op: str, reason: str) -> None:
+def report_fallback(op: str, reason: str, cause: Cause = Cause.UNSUPPORTED) -> None:
     if settings.is_strict():
         raise RuntimeError(f"{op}: MPS_OPS_STRICT forbids falling back to stock PyTorch: {reason}")
     settings.debug(settings.LAUNCHES, f"{op} fell back to stock: {reason}")
     for record in _open_traces:
-        record.fallbacks.append(TracedFallback(op, reason))
+        record.fallbacks.append(TracedFallback(op, reason, cause))
 
 
 @private_torch.hidden_from_dynamo
 def _observe(note: bytes) -> None:
     for event in pickle.loads(note) if note else ():
         if isinstance(event, TracedFallback):
-            report_fallback(event.op, event.reason)
+            report_fallback(event.op, event.reason, event.cause)
             continue
         settings.debug(settings.LAUNCHES, f"{event.op} launched {event.kernel}")
         for record in _open_traces:

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver, nvrtc
 
-from mps_ops.fusion.scheduling.schedule import plan_group
+from mps_ops.compiler.scheduling.schedule import plan_group
+from mps_ops.families.gemm.configs import Config
 from mps_ops.registry import overrides
-from mps_ops.registry.configs import Config
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Launch, Plan
-from mps_ops.runtime.spec import Spec
-from mps_ops.runtime.trials import blank
+from mps_ops.runtime.self_tests import blank
+from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.sim import toolchain
 from mps_ops.sim.language.program import Program
 from mps_ops.sim.language.tokens import MetalError
@@ -166,15 +166,15 @@ class CudaPlan:
     """A plan on CUDA tensors, with outputs that start as NaN. Calling it replays the plan."""
 
     def __init__(
-        self, planner: Callable[..., Sequence[Spec]], *args: Any, config: Config | None = None
+        self, planner: Callable[..., Sequence[TensorMeta]], *args: Any, config: Config | None = None
     ) -> None:
         slots = [each for each in args if isinstance(each, torch.Tensor)]
-        specs = iter(Spec.of(tensor, slot) for slot, tensor in enumerate(slots))
-        self.plan = Plan(this_gpu(), len(slots), overrides.variant_of(config))
+        metas = iter(TensorMeta.of(tensor, slot) for slot, tensor in enumerate(slots))
+        self.plan = Plan(this_gpu(), len(slots), overrides.override_id_of(config))
         results = planner(
-            self.plan, *(next(specs) if isinstance(each, torch.Tensor) else each for each in args)
+            self.plan, *(next(metas) if isinstance(each, torch.Tensor) else each for each in args)
         )
-        slots += [blank(spec, "cuda") for spec in self.plan.allocations]
+        slots += [blank(meta, "cuda") for meta in self.plan.allocations]
         self.results = [slots[result.slot] for result in results]
         self._launches = [_bind(launch, slots) for launch in self.plan.launches]
 
@@ -190,16 +190,16 @@ class CudaGroups:
     def __init__(self) -> None:
         self.launch_count = 0
         self.only_compiles = False  # a dry run first lets all kernels compile side by side
-        self._plans: dict[tuple[int, ...], tuple[Plan, Sequence[Spec]]] = {}
+        self._plans: dict[tuple[int, ...], tuple[Plan, Sequence[TensorMeta]]] = {}
 
     def __call__(
         self, number: int, tensors: list[torch.Tensor], floats: Sequence[float]
     ) -> list[torch.Tensor]:
-        specs = [Spec.of(tensor, slot) for slot, tensor in enumerate(tensors)]
-        key = number, *(each.alignment for each in specs)
+        metas = [TensorMeta.of(tensor, slot) for slot, tensor in enumerate(tensors)]
+        key = number, *(each.alignment for each in metas)
         if key not in self._plans:
-            plan = Plan(this_gpu(), len(specs))
-            self._plans[key] = plan, plan_group(plan, number, specs, floats)
+            plan = Plan(this_gpu(), len(metas))
+            self._plans[key] = plan, plan_group(plan, number, metas, floats)
         plan, results = self._plans[key]
         slots = [*tensors]
         slots += (
@@ -207,7 +207,7 @@ class CudaGroups:
             for a in plan.allocations
         )
         for each in results if self.only_compiles else ():
-            slots[each.slot].zero_()  # stock may use it as an index
+            slots[each.slot].zero_()  # ATen may use it as an index
         for launch in [_bind(each, slots, floats) for each in plan.launches]:
             if not self.only_compiles:
                 launch()

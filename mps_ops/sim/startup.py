@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from mps_ops.runtime import kernels
 from mps_ops.runtime.device import current_device, set_device
-from mps_ops.sim import build, executor, stock_checks, toolchain, virtual_device
+from mps_ops.sim import aten_checks, build, executor, toolchain, virtual_device
 from mps_ops.sim.chips import CHIPS
 
 _lock = threading.Lock()
@@ -20,12 +20,12 @@ def enable(chip: str, checked: bool) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     with _lock:
         virtual_device.install()
-        # A verdict on a kernel holds for one build of the simulator only, and never for a Mac.
+        # A self-test's result holds for one build of the simulator only, and never for a Mac.
         build_id = toolchain.digest([build.native_library().name, toolchain.stand_in_digest()])
         device = replace(CHIPS[chip], macos_build=f"simulator {build_id}")
         if (device, checked) != (current_device(), executor.checked):
             set_device(device)
             executor.checked = checked
-            stock_checks.install()
+            aten_checks.install()
             kernels.forget_all()
             virtual_device.forget_chip()

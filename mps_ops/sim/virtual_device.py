@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mps_ops import _C
-from mps_ops.registry.configs import MppConfig
+from mps_ops.families.gemm.configs import MppConfig
 from mps_ops.runtime.device import required_device
 from mps_ops.sim import build, executor
 from mps_ops.sim.compile_shader import ShaderLibrary
@@ -47,7 +47,7 @@ def _patch_torch() -> None:
         "_has_mps": True,
         "_mps_compileShader": ShaderLibrary,
         "_mps_get_name": lambda: required_device().name,
-        "_mps_has_mpp": lambda: MppConfig.obstacle(required_device()) is None,
+        "_mps_has_mpp": lambda: MppConfig.unsupported_reason(required_device()) is None,
         "_mps_get_core_count": lambda: required_device().cores,
         "_mps_is_on_macos_or_newer": lambda *version: required_device().macos_version >= version,
     }
@@ -77,7 +77,7 @@ def _attention(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """The stock kernel asks for a fused MPS version, and asserts that there is one."""
+    """The ATen kernel asks for a fused MPS version, and asserts that there is one."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
         attn_mask = zeros.masked_fill(~attn_mask, -torch.inf)

@@ -1,4 +1,4 @@
-"""One layer, timed on our kernels, on stock PyTorch and on MLX."""
+"""One layer, timed on our kernels, on ATen and on MLX."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,8 +7,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from mps_ops.registry.configs import Config
-from mps_ops.registry.problems import GemmProblem
+from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.tuning import timing
 from mps_ops.tuning.tuner import workload_for
 from mps_ops.tuning.workload import Workload
@@ -43,7 +43,7 @@ class _Entrant(NamedTuple):
 
 def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[Row]:
     workload = workload_for(problem)
-    baseline, stock_result = workload.baseline, workload.stock_result()
+    baseline, aten_result = workload.baseline, workload.aten_result()
 
     def entrant(
         library: str, contender: timing.Contender, result: Tensor, config: Config | None = None
@@ -51,7 +51,7 @@ def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[
         fault = workload.fault_in(result, config)
         return _Entrant(library, contender, workload.error_in(result), fault)
 
-    entrants = {baseline: entrant(baseline, workload.stock(), stock_result)}
+    entrants = {baseline: entrant(baseline, workload.aten(), aten_result)}
     if on_mlx := _on_mlx(workload):
         entrants[MLX] = entrant(MLX, *on_mlx)
     for config in workload.candidates()[:most_configs]:
@@ -71,7 +71,7 @@ def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[
             microseconds=1e6 * timings[name].seconds,
             spread=timings[name].spread,
             gflops=problem.flops / timings[name].seconds / 1e9,
-            gbps=workload.bytes_for(stock_result) / timings[name].seconds / 1e9,
+            gbps=workload.bytes_for(aten_result) / timings[name].seconds / 1e9,
             error=error if math.isfinite(error) else None,
             ratio=timings[baseline].seconds / timings[name].seconds,
             fault=fault,

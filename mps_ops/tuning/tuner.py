@@ -9,16 +9,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from mps_ops import _C
-from mps_ops.registry import choice, measurements
-from mps_ops.registry.configs import Config
-from mps_ops.registry.conv_problems import ConvProblem
-from mps_ops.registry.measurements import STOCK, Measurement
-from mps_ops.registry.problems import GemmProblem
+from mps_ops.families.conv.problem import ConvProblem
+from mps_ops.families.conv.workload import ConvWorkload
+from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.families.gemm.workload import GemmWorkload
+from mps_ops.registry import measurements, selection
+from mps_ops.registry.measurements import ATEN, Measurement
 from mps_ops.runtime import settings
 from mps_ops.runtime.device import Device, required_device
 from mps_ops.tuning import timing
-from mps_ops.tuning.conv_workload import ConvWorkload
-from mps_ops.tuning.gemm_workload import GemmWorkload
 from mps_ops.tuning.workload import Workload
 
 
@@ -31,12 +31,12 @@ def tune() -> Iterator[None]:
     def listener(problem: GemmProblem) -> None:
         problems.append(replace(problem, epilogue=problem.epilogue.without_program()))
 
-    choice.LISTENERS.append(listener)
+    selection.LISTENERS.append(listener)
     _C.clear_plan_cache()  # a cached call would go unheard
     try:
         yield
     finally:
-        choice.LISTENERS.remove(listener)
+        selection.LISTENERS.remove(listener)
     for _ in tune_each(problems):
         pass
 
@@ -73,29 +73,29 @@ def _measure(problem: GemmProblem, device: Device) -> Measurement | None:
     if not contenders:
         return None
     ours = list(contenders)
-    if _is_right(None, workload.stock_result(), workload):
-        contenders[STOCK] = workload.stock()
+    if _is_right(None, workload.aten_result(), workload):
+        contenders[ATEN] = workload.aten()
 
     incumbent = ours[0]
-    timings = timing.race(contenders, to_the_end=(incumbent, STOCK))
+    timings = timing.race(contenders, to_the_end=(incumbent, ATEN))
     challengers = [name for name in ours if timings[name].beats(timings[incumbent])]
     best = min(challengers, key=lambda name: timings[name].seconds, default=incumbent)
-    # In the simulator, stock is the CPU's BLAS: no rival for a GPU kernel.
-    stock_wins = STOCK in timings and timings[STOCK].beats(timings[best]) and not device.simulated
+    # In the simulator, ATen is the CPU's BLAS: no rival for a GPU kernel.
+    aten_wins = ATEN in timings and timings[ATEN].beats(timings[best]) and not device.simulated
 
     ranked = sorted(timings, key=lambda name: timings[name].seconds)
     microseconds = {name: round(1e6 * timings[name].seconds, 2) for name in ranked}
     settings.debug(settings.CHOICES, f"{problem}: microseconds: {microseconds}")
-    return Measurement(STOCK if stock_wins else best, best, str(problem), microseconds)
+    return Measurement(ATEN if aten_wins else best, best, str(problem), microseconds)
 
 
 def _is_right(config: Config | None, result: Tensor | None, workload: Workload) -> bool:
-    """No config stands for stock."""
+    """No config stands for ATen."""
     if result is None:
         return False
     if fault := workload.fault_in(result, config):
         message = (
-            f"mps_ops will not time {config or STOCK} on {workload.problem}: {fault}. "
+            f"mps_ops will not time {config or ATEN} on {workload.problem}: {fault}. "
             "Please report this message with the output of `mps-ops doctor --json`."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=1)

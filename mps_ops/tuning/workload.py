@@ -9,22 +9,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mps_ops.ops.activations import ACTIVATIONS
+from mps_ops.families.activations import ACTIVATIONS
+from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import overrides
-from mps_ops.registry.configs import Config
-from mps_ops.registry.problems import GemmProblem
-from mps_ops.runtime import kernels, trials
+from mps_ops.runtime import kernels, self_tests
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan, Unsupported
-from mps_ops.runtime.spec import Spec
+from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.tuning.timing import Contender
 
 
 class Workload(ABC):
     """float64 on the CPU is too slow for a whole result, so only a sample is compared."""
 
-    baseline: ClassVar[str]  # stock's name for it
+    baseline: ClassVar[str]  # ATen's name for it
 
     problem: GemmProblem
     operands: Mapping[str, Tensor]  # on the CPU
@@ -58,12 +58,12 @@ class Workload(ABC):
         return sum(each.nbytes for each in (*self.operands.values(), result))
 
     def result_of(self, config: Config) -> Tensor | None:
-        """On the CPU. None if its kernel has been set aside."""
+        """On the CPU. None if its kernel has been disabled."""
         tensors = [each for each in self._arguments if isinstance(each, Tensor)]
-        specs = iter(Spec.of(tensor, slot) for slot, tensor in enumerate(tensors))
-        arguments = [next(specs) if isinstance(each, Tensor) else each for each in self._arguments]
-        variant = overrides.variant_of(config)
-        plan = Plan(required_device(), len(tensors), variant, kernels.is_usable)
+        metas = iter(TensorMeta.of(tensor, slot) for slot, tensor in enumerate(tensors))
+        arguments = [next(metas) if isinstance(each, Tensor) else each for each in self._arguments]
+        override_id = overrides.override_id_of(config)
+        plan = Plan(required_device(), len(tensors), override_id, kernels.is_usable)
         try:
             outputs = OPERATORS[self._operator].plan(plan, *arguments)
         except Unsupported:
@@ -71,17 +71,17 @@ class Workload(ABC):
         if config not in (each.config for each in plan.launches):
             return None
         with torch.device("cpu"):
-            return trials.run_on_blanks(plan, tensors, outputs, kernels.handle_of)[0]
+            return self_tests.run_on_blanks(plan, tensors, outputs, kernels.handle_of)[0]
 
-    def stock_result(self) -> Tensor:
+    def aten_result(self) -> Tensor:
         with _plain_mode():
-            return self._stock().cpu()
+            return self._aten().cpu()
 
     def fault_in(self, result: Tensor, config: Config | None = None) -> str | None:
         if unwritten := int((~result.isfinite()).sum()):
             return f"{unwritten} of {result.numel()} values are not finite"
         allowance = config.error_allowance if config else 1
-        return trials.compare(self._sample(result), self._expected, allowance)
+        return self_tests.compare(self._sample(result), self._expected, allowance)
 
     def error_in(self, result: Tensor) -> float:
         return float((self._sample(result).double() - self._expected).abs().max())
@@ -93,10 +93,10 @@ class Workload(ABC):
 
         return run
 
-    def stock(self) -> Contender:
-        return functools.partial(_repeat, self._stock)
+    def aten(self) -> Contender:
+        return functools.partial(_repeat, self._aten)
 
-    def _stock(self) -> Tensor:
+    def _aten(self) -> Tensor:
         result: Tensor = OPERATORS[self._operator].reference(*self._arguments)
         return result
 

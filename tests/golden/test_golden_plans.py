@@ -17,8 +17,8 @@ import mps_ops
 from benchmarks.fusion_cases import CASES
 from mps_ops import _C
 from mps_ops import functional as ops
-from mps_ops.registry.reference_convs import REFERENCE_CONVS, parse_conv
-from mps_ops.registry.reference_shapes import REFERENCE_SHAPES
+from mps_ops.families.conv.shapes import REFERENCE_CONVS, parse_conv
+from mps_ops.families.gemm.shapes import REFERENCE_SHAPES
 from mps_ops.runtime import dispatch, kernels
 from mps_ops.runtime.plan import Plan
 

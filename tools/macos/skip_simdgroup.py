@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from mps_ops import _C
-from mps_ops.registry.configs import Config
+from mps_ops.families.gemm.configs import Config
 from mps_ops.runtime.device import OLDEST_FAMILY, Device, current_device
 
 _USES_MATRICES = re.compile(r"simdgroup_(matrix|multiply|\w+8x8)|mpp::")

@@ -1,0 +1,44 @@
+"""Runs kernels' first-use self-tests on an NVIDIA GPU, to put them before compute-sanitizer.
+
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor is an allocation of its own
+for tool in memcheck racecheck synccheck; do
+  compute-sanitizer --tool $tool --report-api-errors no python -m benchmarks.nvidia.self-tests
+done
+"""
+
+import torch
+
+from mps_ops.catalogue import FAMILIES
+from mps_ops.runtime.device import set_device
+from mps_ops.runtime.self_tests import fault_in, moved_whole
+from mps_ops.sim.nvidia import CudaPlan, this_gpu
+
+_VARIANTS_OF_A_TILE = 3
+
+
+def main() -> int:
+    set_device(this_gpu())
+    runs = []
+    for family in FAMILIES:
+        if unsupported_reason := family.unsupported_reason(this_gpu()):
+            print(f"{family.name}: skipped, as it {unsupported_reason}")
+            continue
+        for kernel in family.spread(_VARIANTS_OF_A_TILE):
+            self_test = kernel.self_test(torch.Generator().manual_seed(0))
+            plan = CudaPlan(
+                self_test.plan, *(moved_whole(each, "cuda") for each in self_test.inputs)
+            )
+            runs.append((kernel, plan, self_test))
+
+    failures = 0
+    for kernel, plan, self_test in runs:
+        plan()
+        if fault := fault_in(self_test, [each.cpu() for each in plan.results]):
+            print(f"{kernel.name}: {fault}")
+            failures += 1
+    print(f"{len(runs)} kernels, {failures} wrong results")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

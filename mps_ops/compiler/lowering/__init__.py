@@ -1,0 +1,102 @@
+"""From calls of PyTorch's functions to the graph's nodes. Each module here registers its rules."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from mps_ops.compiler.ir.nodes import Node, Scalar, Unfusable
+from mps_ops.compiler.lowering import (
+    activations,
+    arithmetic,
+    conversions,
+    norms,
+    products,
+    reductions,
+    rounding,
+    views,
+)
+from mps_ops.compiler.lowering.context import Context
+from mps_ops.compiler.lowering.promotion import cast
+from mps_ops.compiler.lowering.rules import RULES, Changed
+from mps_ops.compiler.lowering.updates import Memory
+from mps_ops.compiler.trees import leaves, mapped
+from mps_ops.runtime import private_torch
+
+# Autocast treats these as it does the operators that they are made of.
+_AUTOCAST_AS = {
+    **dict.fromkeys(("__pow__", "__rpow__", "square"), "pow"),
+    **dict.fromkeys(("__rtruediv__", "__rdiv__"), "reciprocal"),
+    "vector_norm": "linalg_vector_norm",
+    "softmin": "softmax",
+    "arccos": "acos",
+    "arcsin": "asin",
+}
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_NEVER_WIDENED = {
+    *"linear matmul mm bmm mv addmm baddbmm addmv conv1d conv2d conv_transpose2d".split(),
+    *"prelu addcmul addcdiv atan2".split(),
+}
+
+
+class Lowering(Context):
+    """One graph in the making."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.memory = Memory()
+
+    def call(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Raises Unfusable, for bad arguments too: ATen then has the better words for them."""
+        args, kwargs = mapped(Node, self.memory.current, (args, kwargs))
+        if is_on_python_values(function, args, leaves(Node, (args, kwargs))):
+            return function(*args, **kwargs)
+        rule = RULES.get(function)
+        if rule is None or kwargs.get("out") is not None:
+            raise Unfusable("we have no rule for it" + " with out=" * (rule is not None))
+        kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        if not rule.in_place and self.widens(rule.name) and kwargs.get("dtype") is None:
+            args, kwargs = mapped(Node, _widened, (args, kwargs))
+        try:
+            result = rule.lower(*[self] * rule.takes_context, *args, **kwargs)
+            if rule.in_place and not isinstance(result, Changed):
+                result = Changed(args[0], [(args[0], result)])
+            updates = result.updates if isinstance(result, Changed) else ()
+            if rounding.jumps(rule.name):
+                rounding.round_operands([value for _, value in updates] or leaves(Node, result))
+            for target, value in updates:
+                self.memory.update(target, value)
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            RuntimeError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise Unfusable(f"we cannot take its arguments: {error}") from error
+        return result.result if isinstance(result, Changed) else result
+
+    def widens(self, name: str) -> bool:
+        """Whether autocast would run it in float32."""
+        if self.autocast is None or name in _NEVER_WIDENED:
+            return False
+        return _AUTOCAST_AS.get(name, name) in private_torch.names_under_autocast()
+
+
+def is_on_python_values(
+    function: Callable[..., Any], args: Sequence[Any], tensors: Sequence[Any]
+) -> bool:
+    """As when it takes one of several results, or works out a size."""
+    return not tensors or (
+        function in (operator.getitem, getattr) and isinstance(args[0], tuple | list)
+    )
+
+
+def _widened(node: Node) -> Node:
+    return (
+        cast(node, torch.float32) if node.kind == "float" and not isinstance(node, Scalar) else node
+    )

@@ -1,0 +1,183 @@
+"""Tries to compute some nodes in one kernel."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mps_ops.compiler.ir import nodes
+from mps_ops.compiler.ir.nodes import Node, Partial, Product, Write
+from mps_ops.compiler.scheduling.expansion import Expansion, MemoryAccess, MustStore
+from mps_ops.compiler.scheduling.indices import Index, Linear, NeedsLoop, Nest, NotLinear
+
+# Metal has 31 slots. Two hold parameters, and a product needs four for itself.
+_MOST_BUFFERS = 25
+_MOST_ACCESSES = 64  # with the scalars, they must fit in 4096 bytes
+_MOST_SCALARS = 256
+
+
+class CannotFuse(Exception):
+    """These roots cannot share a kernel."""
+
+
+@dataclass
+class FusionCandidate:
+    leader: Node  # the root whose elements the loop goes through
+    expansion: Expansion
+    index: Index  # the leader's; or for a Partial, that of its terms
+    results: dict[Node, tuple[int, Linear]]  # for each root, its step and where it is stored
+
+    @property
+    def loaded(self) -> set[Node]:
+        """Every node that must be in memory first."""
+        found = {each.buffer for each in self.expansion.memory_accesses if each.buffer is not None}
+        operands = self.leader.sources if isinstance(self.leader, Product) else ()
+        return found | {each.base for each in operands}
+
+
+class _Others:
+    def __init__(self, stored: Container[Node], roots: Sequence[Node]) -> None:
+        self._stored, self._roots = stored, set(roots)
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, nodes.Input) or (node in self._stored and node not in self._roots)
+
+
+def candidate_for(roots: Sequence[Node], stored: Container[Node]) -> FusionCandidate:
+    """Raises MustStore or CannotFuse."""
+    products = [each for each in roots if isinstance(each, Product)]
+    partials = [each for each in roots if isinstance(each, Partial)]
+    if len(products) + bool(partials) > 1:
+        raise CannotFuse
+    leader = next(iter([*products, *partials]), max(roots, key=lambda root: root.numel))
+    walked = leader.sources[0] if partials else leader
+    order = partials[0].walk_order if partials else leader.order
+    nest = Nest(tuple(walked.shape[axis] for axis in order if walked.shape[axis] != 1))
+    # A later kernel may load a root and subtract its mean, which must then be of what was stored.
+    stores_a_statistic = partials or any(root.numel != leader.numel for root in roots)
+    rounded = set(roots if stores_a_statistic else ())
+    while True:
+        try:
+            expansion = Expansion(nest, _Others(stored, roots), rounded)
+            counted = nest.counting(range(nest.extra, len(nest.sizes)))
+            index = nest.index_from(nest.digits(counted, walked.shape, order), walked.rank)
+            made = FusionCandidate(leader, expansion, index, {})
+            _expand(made, roots)
+        except NeedsLoop as other:
+            nest = other.loop
+        else:
+            _require_room(made)
+            _require_safe_writes(made)
+            return made
+
+
+def _expand(made: FusionCandidate, roots: Sequence[Node]) -> None:
+    leader, expansion = made.leader, made.expansion
+    expansion.may_reduce = not isinstance(leader, Product | Partial)
+    if isinstance(leader, Product):
+        expansion.product = leader, expansion.offset_in(leader, made.index)
+    # The full-size roots first: they settle which counters are the columns.
+    for root in sorted(roots, key=lambda root: root.numel != leader.numel):
+        if isinstance(root, Partial):
+            made.results[root] = _partial(made, root)
+            continue
+        if isinstance(leader, Partial) and root.numel != leader.sources[0].numel:
+            raise CannotFuse
+        try:
+            index = _index_of(made, root)
+        except NotLinear:
+            raise CannotFuse from None
+        made.results[root] = expansion.value_to_store(root, index), expansion.offset_in(root, index)
+        rest = set(range(len(expansion.nest.sizes))) - made.results[root][1].counters
+        if rest and rest != set(expansion.columns or ()):
+            raise CannotFuse  # several threads would store one element
+
+
+def _partial(made: FusionCandidate, root: Partial) -> tuple[int, Linear]:
+    leader, expansion = made.leader, made.expansion
+    assert isinstance(leader, Partial)
+    if _form(root) != _form(leader):
+        raise CannotFuse
+    step = expansion.step(root.op, "float", (expansion.value(root.sources[0], made.index),))
+    kept = expansion.nest.broadcast((*made.index, expansion.nest.zero), root.shape)
+    return step, expansion.offset_in(root, kept)
+
+
+def _form(node: Partial) -> tuple[object, ...]:
+    return node.sources[0].shape, node.axes, node.shape
+
+
+def _index_of(made: FusionCandidate, root: Node) -> Index:
+    """Element for element with the leader: by their axes if those agree, or else in memory."""
+    leader, nest, columns = made.leader, made.expansion.nest, made.expansion.columns
+    leader = leader.sources[0] if isinstance(leader, Partial) else leader
+    pairs = zip(root.shape, leader.shape, strict=False)
+    if root.rank == leader.rank and all(own in (1, size) for own, size in pairs):
+        return nest.broadcast(made.index, root.shape)
+    counters = list(range(nest.extra, len(nest.sizes)))
+    if root.numel != leader.numel:
+        counters = [each for each in counters if each not in (columns or ())]
+        while columns is None and math.prod(nest.sizes[each] for each in counters) > root.numel:
+            counters.pop(0)
+    if math.prod(nest.sizes[each] for each in counters) != root.numel:
+        raise CannotFuse
+    return nest.index_from(nest.digits(nest.counting(counters), root.shape, root.order), root.rank)
+
+
+def _require_room(made: FusionCandidate) -> None:
+    """Or else names the largest part that has room, which then becomes a kernel of its own."""
+    expansion = made.expansion
+    memory_accesses = list(expansion.memory_accesses)
+    uses: list[frozenset[MemoryAccess | int | str]] = []
+    for op, _, arguments, detail in expansion.steps:
+        own = (
+            [detail]
+            if op == "scalar"
+            else [memory_accesses[int(detail)]]
+            if op in ("load", "guard", "position")
+            else []
+        )
+        uses.append(frozenset(own).union(*(uses[each] for each in arguments)))
+
+    def has_room(used: frozenset[MemoryAccess | int | str], stores: int) -> bool:
+        accesses = [each for each in used if isinstance(each, MemoryAccess)]
+        buffers = {each.buffer for each in accesses} - {None}
+        return (
+            len(buffers) + stores <= _MOST_BUFFERS
+            and len(accesses) + stores <= _MOST_ACCESSES
+            and len(used) - len(accesses) <= _MOST_SCALARS
+        )
+
+    if has_room(frozenset().union(*uses), len(made.results)):
+        return
+    if len(made.results) > 1:
+        raise CannotFuse
+    parts = [
+        (len(uses[step]), node.serial, node)
+        for (node, _, _), step in expansion.values.items()
+        if node.sources
+        and node is node.base
+        and node is not made.leader
+        and has_room(uses[step], 1)
+    ]
+    raise MustStore(max(parts, key=lambda part: part[:2])[2])
+
+
+def _require_safe_writes(made: FusionCandidate) -> None:
+    """A thread may read, of what the kernel overwrites, only the elements that it writes itself."""
+    for root, (_, offset) in made.results.items():
+        if isinstance(root, Write):
+            reads = [
+                each.offset for each in made.expansion.memory_accesses if each.buffer is root.target
+            ]
+            if isinstance(made.leader, Product) or any(each != offset for each in reads):
+                raise MustStore(root.sources[0])
+
+
+def takes_the_place_of(root: Node, made: FusionCandidate) -> bool:
+    """Whether the product's own output can be this root."""
+    product = made.leader
+    if root.dtype not in (product.dtype, torch.float32):
+        return False
+    return made.results[root][1] == made.results[product][1]

@@ -1,0 +1,1 @@
+"""Convolution in its three passes: implicit GEMM, depthwise and Winograd."""

@@ -1,0 +1,68 @@
+"""The tiles that we expect to be best for a convolution. None is measured on an Apple GPU."""
+
+import math
+from collections.abc import Iterator
+
+from mps_ops.families.conv.configs import DepthwiseConfig
+from mps_ops.families.conv.problem import ConvPass, ConvProblem
+from mps_ops.families.gemm import heuristics, tiles
+from mps_ops.families.gemm.heuristics import Rule
+from mps_ops.runtime.device import Device
+
+# MLX takes Winograd from 4096 pixels and 128 channels. Ours has smaller blocks, which cost less
+# accuracy but save less, so it needs more channels to pay for its transforms.
+_LEAST_PIXELS_FOR_WINOGRAD = 4096
+_LEAST_CHANNELS_FOR_WINOGRAD = 512
+
+
+def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Rule]:
+    shape = problem.shape
+    if shape.is_depthwise:
+        reason = "depthwise: the largest block that fits, as rows and columns share their inputs"
+        yield from ((tile, reason) for tile in _depthwise_tiles(problem, device))
+    if problem.n <= 16:
+        tile = tiles.COLUMNS_8 if problem.n <= 8 else tiles.COLUMNS_16
+        yield tile, "few filters, for which MLX has such a tile too"
+    if device.family >= heuristics.FAMILY_WITH_MATRIX_UNITS:
+        rule = tiles.MPP_STAGED, "64 channels of 64 pixels, as in PyTorch's MPP convolution"
+        yield heuristics.shrunk(rule, [tiles.MPP_SMALL], problem, device)
+    elif (
+        problem.m >= _LEAST_PIXELS_FOR_WINOGRAD
+        and min(shape.channels, shape.filters) >= _LEAST_CHANNELS_FOR_WINOGRAD
+    ):
+        yield tiles.WINOGRAD, "a large 3 x 3 layer, as in MLX"
+    if problem.n > 32 and (problem.m >= 8192 or problem.role is ConvPass.WEIGHT_GRAD):
+        yield tiles.SQUARE, "MLX's tile from 8192 pixels"
+    yield heuristics.shrunk(
+        (tiles.SMALL, "MLX's tile for smaller images"), [tiles.TINY], problem, device
+    )
+
+
+def _depthwise_tiles(problem: ConvProblem, device: Device) -> list[DepthwiseConfig]:
+    """Those that leave a threadgroup for each core, and the smallest."""
+    work = problem.batch * (problem.k if problem.role is ConvPass.WEIGHT_GRAD else problem.m)
+    return [
+        tile
+        for tile in tiles.DEPTHWISE_BY_RULE
+        if 4 * tile.threads * tile.tile_m * tile.tile_n * device.cores <= work
+        or tile == tiles.DEPTHWISE_BY_RULE[-1]
+    ]
+
+
+def aten_may_be_faster(problem: ConvProblem, device: Device) -> bool:
+    """metalBLAS found ATen level on large 3 x 3 layers. Tiny groups fill little of any tile."""
+    if problem.shape.is_depthwise:
+        smallest = tiles.DEPTHWISE_BY_RULE[-1]
+        return bool(smallest.rejection(problem, device) or smallest.mismatch(problem))
+    if problem.shape.groups > 1 and problem.n < 8:
+        return True
+    is_large = problem.flops >= heuristics.LEAST_FLOPS_FOR_ATEN
+    return (
+        is_large and problem.n >= 64 and min(problem.m, problem.k) >= heuristics.LEAST_SIDE_FOR_ATEN
+    )
+
+
+def gains_from_matrix_units(problem: ConvProblem) -> bool:
+    """Windows overlap, so the tensors' own sizes count. Few filters fill little of a unit."""
+    elements = sum(math.prod(problem.shape.of(name)) for name in ("input", "weight", "output"))
+    return problem.n > 16 and heuristics.gains_from_matrix_units(problem, elements)

@@ -1,0 +1,50 @@
+"""A 1 x 1 convolution as a plain GEMM, in either layout and with no copy."""
+
+from typing import Any
+
+from mps_ops.families.axes import merged
+from mps_ops.families.conv.geometry import Conv
+from mps_ops.families.conv.problem import ConvPass
+from mps_ops.families.gemm.geometry import Gemm
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+
+def as_gemm(conv: Conv) -> Gemm | None:
+    """None if it is not one, as its operands lie."""
+    if not conv.shape.is_pointwise:
+        return None
+    if conv.role is ConvPass.WEIGHT_GRAD:
+        source, grad, out = merged(conv.source, 0, 3), merged(conv.other, 0, 3), _matrix(conv.out)
+        return source and grad and Gemm.of(grad.transposed(), source, out)
+
+    weight = _matrix(conv.other)
+    weight = weight.transposed() if conv.role is ConvPass.FORWARD else weight
+    if conv.out.strides[3] == 1:
+        epilogue = conv.bias, conv.residual, conv.activation, conv.preactivation, conv.fused
+        return Gemm.of(conv.source, weight, conv.out, *epilogue)
+
+    # The output's pixels are adjacent, so they are the columns.
+    views = conv.fused.views if conv.fused else ()
+    if any(
+        each and _planes(each) is None for each in (conv.source, conv.out, conv.residual, *views)
+    ):
+        return None
+    return Gemm.of(
+        weight.transposed(),
+        _planes(conv.source),
+        _planes(conv.out),
+        conv.bias and conv.bias.unsqueezed(-1),
+        conv.residual and _planes(conv.residual),
+        conv.activation,
+        conv.preactivation,
+        conv.fused and conv.fused.rearranged(_planes),
+    )
+
+
+def _planes(image: TensorMeta) -> Any:
+    """None unless its pixels can be read as one axis."""
+    return merged(image.permuted(0, 3, 1, 2), 2, 4)
+
+
+def _matrix(weight: TensorMeta) -> TensorMeta:
+    return weight.permuted(0, 3)

@@ -1,0 +1,146 @@
+"""What the registry is asked about a convolution. kernels/conv/params.h explains the terms."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.runtime.integers import cdiv
+
+
+class ConvPass(enum.Enum):
+    """Each of input, weight and output follows from the other two."""
+
+    FORWARD = ("input", "weight", "output")
+    TRANSPOSED = ("output", "weight", "input")
+    WEIGHT_GRAD = ("input", "output", "weight")
+
+    def __init__(self, source: str, other: str, result: str) -> None:
+        self.source, self.other, self.result = source, other, result
+        self.operands = source, other
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class WindowAxis(NamedTuple):
+    """How the window moves along one axis of the input."""
+
+    size: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # padding
+    after: int = 0  # padding; if negative, it crops
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def travel(self) -> int:
+        return self.before + self.size + self.after - self.reach
+
+    @property
+    def outputs(self) -> int:
+        return self.travel // self.stride + 1
+
+    @property
+    def phases(self) -> int:
+        return min(self.stride, self.size)
+
+    def largest_phase(self) -> "WindowAxis":
+        """Of the transposed convolution, as a forward one."""
+        common = math.gcd(self.stride, self.dilation)
+        window_axis = WindowAxis(
+            0, cdiv(self.taps * common, self.stride), 1, self.dilation // common
+        )
+        return window_axis._replace(size=cdiv(self.size, self.stride) + window_axis.reach - 1)
+
+
+class ConvShape(NamedTuple):
+    """In the terms of the forward convolution, whatever the role."""
+
+    images: int
+    channels: int
+    filters: int
+    groups: int
+    down: WindowAxis
+    across: WindowAxis
+
+    def of(self, operand: str) -> tuple[int, int, int, int]:
+        """The shape that torch gives the input, the weight or the output."""
+        if operand == "weight":
+            return self.filters, self.channels // self.groups, self.down.taps, self.across.taps
+        if operand == "input":
+            return self.images, self.channels, self.down.size, self.across.size
+        return self.images, self.filters, self.down.outputs, self.across.outputs
+
+    @property
+    def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
+        return self.down, self.across
+
+    def window_axes_in(self, role: ConvPass) -> tuple[WindowAxis, WindowAxis]:
+        """As a kernel meets them."""
+        if role is ConvPass.TRANSPOSED:
+            return self.down.largest_phase(), self.across.largest_phase()
+        return self.window_axes
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.of("output")) * math.prod(self.of("weight")[1:])
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.channels == self.filters
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.groups == 1 and all(
+            each == WindowAxis(each.size, 1) for each in self.window_axes
+        )
+
+    def describe_window(self) -> str:
+        """As in "3x3 stride2x2 groups8"."""
+        down, across = self.window_axes
+        words = [f"{down.taps}x{across.taps}"]
+        if (down.stride, across.stride) != (1, 1):
+            words.append(f"stride{down.stride}x{across.stride}")
+        if (down.dilation, across.dilation) != (1, 1):
+            words.append(f"dilation{down.dilation}x{across.dilation}")
+        if self.groups > 1:
+            words.append("depthwise" if self.is_depthwise else f"groups{self.groups}")
+        return " ".join(words)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvProblem(GemmProblem):
+    """With the GEMM that it amounts to, whose batch counts groups and phases."""
+
+    role: ConvPass
+    shape: ConvShape
+    channels_last: tuple[bool, bool, bool]  # as the source, the other and the result are given
+    is_plain: bool = False  # a 1 x 1 convolution whose operands are matrices as they lie
+
+    @property
+    def gathers(self) -> bool:
+        return not self.is_plain
+
+    @property
+    def flops(self) -> int:
+        return self.shape.flops
+
+    @property
+    def window_axes(self) -> tuple[WindowAxis, WindowAxis]:
+        return self.shape.window_axes_in(self.role)
+
+    @property
+    def orientation(self) -> str:
+        layouts = "/".join("BHWC" if each else "BCHW" for each in self.channels_last)
+        return f"conv {self.role} {self.shape.describe_window()} {layouts}"
+
+    def __str__(self) -> str:
+        image = "x".join(map(str, self.shape.of("input")))
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{image} to {self.shape.filters} {self.orientation} {dtype}"

@@ -1,0 +1,103 @@
+"""The self-test that a convolution kernel makes of a small problem."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mps_ops.families.activations import ACTIVATIONS
+from mps_ops.families.conv.geometry import Conv
+from mps_ops.families.conv.problem import ConvPass, ConvShape
+from mps_ops.families.conv.reference import convolve_exactly
+from mps_ops.families.gemm.epilogue_binding import EpilogueBinding, epilogue_self_test
+from mps_ops.families.gemm.problem import Epilogue
+from mps_ops.families.samples import fenced_sample
+from mps_ops.runtime.plan import Plan, SelfTest
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+
+def in_bhwc(shape: ConvShape, operand: str) -> tuple[int, int, int, int]:
+    outer, channels, height, width = shape.of(operand)
+    return outer, height, width, channels
+
+
+def unit_scale(role: ConvPass, shape: ConvShape) -> float:
+    """For the other operand, to make results of order 1."""
+    products_for_each = shape.flops / 2 / max(torch.Size(shape.of(role.result)).numel(), 1)
+    return float(max(products_for_each, 1) ** -0.5)
+
+
+class Sample:
+    """NaN-fenced operands in BHWC, named as in Conv, and what they should give."""
+
+    def __init__(
+        self,
+        role: ConvPass,
+        shape: ConvShape,
+        dtype: torch.dtype,
+        epilogue: Epilogue,
+        generator: torch.Generator,
+    ) -> None:
+        self.role, self.shape, self.dtype, self.epilogue = role, shape, dtype, epilogue
+        self._generator = generator
+        source, other, out = (in_bhwc(shape, name) for name in role.value)
+        # A forward weight must be a matrix. A fence of 8 leaves vectors aligned if the sizes do.
+        stored = (other[0], torch.Size(other[1:]).numel()) if role is ConvPass.FORWARD else other
+        scale = unit_scale(role, shape)
+        self.operands = {
+            "source": fenced_sample(source, dtype, generator, fence=8),
+            "other": fenced_sample(stored, dtype, generator, scale=scale, fence=8).view(other),
+        }
+        if epilogue.has_bias:
+            self.operands["bias"] = fenced_sample(out[3:], dtype, generator, fence=8)
+        if epilogue.has_residual:
+            self.operands["residual"] = fenced_sample(out, dtype, generator, fence=8)
+
+    def sums(self) -> Tensor:
+        source, other = (self.operands[name].permute(0, 3, 1, 2) for name in ("source", "other"))
+        return convolve_exactly(self.role, self.shape, source, other).permute(0, 2, 3, 1)
+
+    def conv(
+        self,
+        metas: Sequence[TensorMeta],
+        fused: EpilogueBinding | None = None,
+        **outputs: TensorMeta,
+    ) -> Conv:
+        operands = dict(zip(self.operands, metas, strict=True))
+        return Conv(
+            self.role,
+            self.shape,
+            **operands,
+            **outputs,
+            activation=self.epilogue.activation,
+            fused=fused,
+        )
+
+    def self_test(
+        self, launch: Callable[..., None], *scratch: Tensor, sums: Tensor | None = None
+    ) -> SelfTest:
+        """`launch` takes (plan, conv, *scratch), and is to finish these sums."""
+        total = self.sums() if sums is None else sums
+        for name in self.operands.keys() - {"source", "other"}:
+            total = total + self.operands[name].double()
+        expected = {"out": ACTIVATIONS[self.epilogue.activation].apply(total)}
+        if self.epilogue.keeps_preactivation:
+            expected["preactivation"] = total
+
+        def plan_product(
+            plan: Plan,
+            metas: Sequence[TensorMeta],
+            outputs: Sequence[TensorMeta],
+            fused: EpilogueBinding | None,
+        ) -> None:
+            named = dict(zip(expected, outputs, strict=True))
+            launch(plan, self.conv(metas[len(scratch) :], fused, **named), *metas[: len(scratch)])
+
+        return epilogue_self_test(
+            [*scratch, *self.operands.values()],
+            list(expected.values()),
+            self.epilogue.result_dtype(self.dtype),
+            self.epilogue.program,
+            plan_product,
+            self._generator,
+        )

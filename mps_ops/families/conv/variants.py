@@ -1,0 +1,84 @@
+"""The convolution kernels' part of the catalogue. Each family starts with three typical ones."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from mps_ops.families.conv.depthwise import DepthwiseKernel
+from mps_ops.families.conv.implicit import ImplicitKernel
+from mps_ops.families.conv.problem import ConvPass, WindowAxis
+from mps_ops.families.conv.winograd import SourceTransform, SumsTransform, WeightTransform
+from mps_ops.families.gemm import tiles
+from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
+from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
+from mps_ops.runtime.device import Device
+from mps_ops.runtime.plan import Kernel
+
+_FLAGS = (True, False)
+_PARTIAL = Epilogue(is_partial=True)
+_EPILOGUES = [each for each in EPILOGUES if each.bias_is_row == each.has_bias]
+_USUAL_EPILOGUES = {
+    ConvPass.FORWARD: FULL_EPILOGUE,
+    ConvPass.TRANSPOSED: Epilogue(has_bias=True, bias_is_row=True),
+    ConvPass.WEIGHT_GRAD: _PARTIAL,
+}
+_WINDOWS = (
+    WindowAxis(0, 3),
+    WindowAxis(0, 3, 2),
+    WindowAxis(0, 5, 2),
+    WindowAxis(0, 7),
+    WindowAxis(0, 3, 1, 2),
+)
+
+
+def implicit(family_tiles: Sequence[Config]) -> Callable[[torch.dtype], Iterator[Kernel]]:
+    def variants(dtype: torch.dtype) -> Iterator[Kernel]:
+        for tile, in_vectors, role in itertools.product(
+            family_tiles, itertools.product(_FLAGS, _FLAGS), ConvPass
+        ):
+            # Single elements may also be gathered the other way round.
+            a = OperandLayout(
+                role is not ConvPass.WEIGHT_GRAD or not any(in_vectors), in_vectors[0]
+            )
+            b = OperandLayout((role is ConvPass.FORWARD) == any(in_vectors), in_vectors[1])
+            problem = _Gathered(1, 1, 1, 1, dtype, a, b)
+            fits = tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes
+            if fits and not tile.mismatch(problem):
+                is_typical = tile == family_tiles[0] and all(in_vectors)
+                epilogue = _USUAL_EPILOGUES[role] if is_typical else Epilogue()
+                yield ImplicitKernel(role, dtype, epilogue, tile, a, b)
+        usual = OperandLayout(True, True)
+        for epilogue in _PARTIAL, *_EPILOGUES:
+            yield ImplicitKernel(ConvPass.FORWARD, dtype, epilogue, family_tiles[0], usual, usual)
+
+    return variants
+
+
+class _Gathered(GemmProblem):
+    """All that a tile needs to know of a convolution."""
+
+    gathers = True
+
+
+def depthwise(dtype: torch.dtype) -> Iterator[Kernel]:
+    for window, in_quads, tile in itertools.product(_WINDOWS, _FLAGS, tiles.DEPTHWISE_TILES):
+        for role, epilogue in _USUAL_EPILOGUES.items():
+            is_strided = role is ConvPass.TRANSPOSED and window.stride > 1  # its phases never are
+            block = replace(tile, tile_m=1) if role is ConvPass.WEIGHT_GRAD else tile
+            down = window._replace(dilation=1)
+            if not is_strided:
+                yield DepthwiseKernel(
+                    role, dtype, epilogue, block, down, window, in_quads, in_quads
+                )
+
+
+def winograd(dtype: torch.dtype) -> Iterator[Kernel]:
+    for flag in _FLAGS if dtype != torch.bfloat16 else ():
+        yield WeightTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
+        yield SourceTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
+        yield SumsTransform(ConvPass.FORWARD, dtype, FULL_EPILOGUE, flag)
+        yield SumsTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
+        yield WeightTransform(ConvPass.TRANSPOSED, dtype, Epilogue(), flag)

@@ -1,0 +1,109 @@
+"""A convolution in any role, with its operands laid out as the caller's were."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mps_ops.families.conv.args import ConvArgs
+from mps_ops.families.conv.planner import problem_of
+from mps_ops.families.conv.problem import ConvPass, ConvProblem
+from mps_ops.families.conv.reference import convolve_exactly
+from mps_ops.families.conv.self_test import unit_scale
+from mps_ops.families.gemm.configs import Config
+from mps_ops.ops.convolution import PRIVATE
+from mps_ops.registry.selection import candidates_for
+from mps_ops.runtime import private_torch, self_tests
+from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
+from mps_ops.tuning.workload import Workload, spread_over
+
+_CHECKED_LINES = 4  # of groups, and of the result's channels in each; all their pixels are checked
+_PIECE = 8  # channels or images at a time, as ATen unfolds its whole input
+
+# The axis that is summed in the source and in the other operand; then the axis that gives the
+# result its channels, and where the result has it.
+_AXES = {
+    ConvPass.FORWARD: (1, 1, 0, 1),
+    ConvPass.TRANSPOSED: (1, 0, 1, 1),
+    ConvPass.WEIGHT_GRAD: (0, 0, 1, 0),
+}
+
+
+class ConvWorkload(Workload):
+    baseline = "F.conv2d"
+    problem: ConvProblem
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self.problem = problem
+        role, shape, epilogue = problem.role, problem.shape, problem.epilogue
+        generator = torch.Generator().manual_seed(0)
+
+        def sample(sizes: tuple[int, ...], channels_last: bool, scale: float = 1) -> Tensor:
+            values = torch.randn(sizes, generator=generator, dtype=torch.float32, device="cpu")
+            laid_out = values.as_strided(sizes, dense_strides(sizes, channels_last))
+            return (laid_out * scale).to(problem.dtype)
+
+        source, other, result = zip(map(shape.of, role.value), problem.channels_last, strict=True)
+        operands = {"source": sample(*source), "other": sample(*other, unit_scale(role, shape))}
+        if epilogue.has_bias:
+            operands["bias"] = sample((result[0][1], 1, 1), False)
+        if epilogue.has_residual:
+            operands["residual"] = sample(*result)
+        self.operands = operands
+
+        on_gpu = {name: self_tests.moved_whole(each, "mps") for name, each in operands.items()}
+        self._described = ConvArgs.on(role, shape, on_gpu["source"], on_gpu["other"])._replace(
+            bias=on_gpu["bias"].view(-1) if epilogue.has_bias else None,
+            residual=on_gpu.get("residual"),
+            activation=epilogue.activation,
+            channels_last=result[1],
+        )
+        self._operator, self._arguments = f"_conv_{role}", list(self._described[1:])
+        self._call = functools.partial(private_torch.fast_call(PRIVATE[role]), *self._arguments)
+        self._groups = spread_over(shape.groups, _CHECKED_LINES)
+
+    def candidates(self) -> list[Config]:
+        metas = (
+            TensorMeta.of(each) if isinstance(each, Tensor) else each for each in self._described
+        )
+        return candidates_for(problem_of(ConvArgs._make(metas)))
+
+    def on_mlx(self, mx: Any, array: Callable[[Tensor], Any]) -> Callable[[], Any]:
+        x, w = (array(self.operands[name].permute(0, 2, 3, 1)) for name in ("source", "other"))
+        call = self._described
+        window = call.stride, call.padding, call.dilation, call.groups
+        return lambda: mx.conv2d(x, w, *window).transpose(0, 3, 1, 2)
+
+    def _group(self, tensor: Tensor, operand: str, group: int) -> Tensor:
+        return tensor.chunk(self.problem.shape.groups, 0 if operand == "weight" else 1)[group]
+
+    def _some_channels(self, tensor: Tensor, axis: int) -> Tensor:
+        return torch.stack(
+            [tensor.select(axis, each) for each in spread_over(tensor.shape[axis], _CHECKED_LINES)],
+            axis,
+        )
+
+    def _sample(self, whole: Tensor) -> Tensor:
+        role = self.problem.role
+        whole = whole.expand(self.problem.shape.of(role.result))
+        groups = (self._group(whole, role.result, group) for group in self._groups)
+        return torch.stack([self._some_channels(each, _AXES[role][3]) for each in groups])
+
+    def _expected_sums(self) -> Tensor:
+        return torch.stack([self._sums_of(group) for group in self._groups])
+
+    def _sums_of(self, group: int) -> Tensor:
+        role = self.problem.role
+        in_source, in_other, kept, _ = _AXES[role]
+        source = self._group(self.operands["source"], role.source, group)
+        other = self._some_channels(self._group(self.operands["other"], role.other, group), kept)
+        # The channels are read off the tensors, but for the shape of a weight's gradient.
+        shape = self.problem.shape._replace(
+            groups=1, channels=source.shape[1], filters=other.shape[1]
+        )
+        pieces = zip(source.split(_PIECE, in_source), other.split(_PIECE, in_other), strict=True)
+        return functools.reduce(
+            torch.add, (convolve_exactly(role, shape, *piece) for piece in pieces)
+        )

@@ -1,0 +1,1 @@
+"""Matrix multiplication, and the epilogue that convolution shares with it."""

@@ -1,0 +1,185 @@
+"""Reads tensors of any shape and strides as a batch of matrices, without copying them."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from mps_ops.codegen import parameters
+from mps_ops.families.axes import Axis, merge_axes, require_few_axes
+from mps_ops.families.gemm.epilogue import epilogue_buffers
+from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
+from mps_ops.families.gemm.problem import VECTOR_BYTES, Epilogue, GemmProblem, OperandLayout
+from mps_ops.runtime.plan import ProgramParams
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+_PARAMS_FILE = "gemm/params.h"
+_NEVER = 2**32 - 1
+
+
+class MatrixStrides(NamedTuple):
+    row: int = 0
+    column: int = 0
+    batch: tuple[int, ...] = ()
+
+    def transposed(self) -> "MatrixStrides":
+        return self._replace(row=self.column, column=self.row)
+
+
+class Matrices(NamedTuple):
+    """The struct GemmParams, less its schedule."""
+
+    m: int
+    n: int
+    k: int
+    batch_sizes: tuple[int, ...]
+    a: MatrixStrides
+    b: MatrixStrides
+    out: MatrixStrides
+    bias: MatrixStrides = MatrixStrides()
+    residual: MatrixStrides = MatrixStrides()
+    last_k: int = 0
+    last_slice: int = _NEVER
+    fused: tuple[MatrixStrides, ...] = ()  # a program's operands, which are packed with it
+
+    @property
+    def batch(self) -> int:
+        return math.prod(self.batch_sizes)
+
+    @property
+    def spare_batch_axes(self) -> int:
+        return _batch_axes() - len(self.batch_sizes)
+
+    def pack(self, swizzle: int = 1) -> bytes:
+        derived = {"swizzle_log": swizzle.bit_length() - 1, "batch_axes": len(self.batch_sizes)}
+        fields = self._asdict()
+        del fields["fused"]
+        return parameters.pack(_PARAMS_FILE, "GemmParams", **derived, **fields)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """out = activation(fused(a @ b + bias + residual))."""
+
+    matrices: Matrices
+    a: TensorMeta
+    b: TensorMeta
+    out: TensorMeta
+    bias: TensorMeta | None = None
+    residual: TensorMeta | None = None
+    activation: str = "none"
+    preactivation: TensorMeta | None = None
+    fused: EpilogueBinding | None = None
+
+    @classmethod
+    def of(
+        cls,
+        a: TensorMeta,
+        b: TensorMeta,
+        out: TensorMeta,
+        bias: TensorMeta | None = None,
+        residual: TensorMeta | None = None,
+        activation: str = "none",
+        preactivation: TensorMeta | None = None,
+        fused: EpilogueBinding | None = None,
+    ) -> "Gemm":
+        """All broadcast to out, which has two axes or more."""
+        matrices = _read_matrices(a, b, out, bias, residual, *(fused.views if fused else ()))
+        return cls(matrices, a, b, out, bias, residual, activation, preactivation, fused)
+
+    def with_one_row_if_possible(self) -> "Gemm":
+        """A matrix times a column is that column, as a row, times the transposed matrix."""
+        old = self.matrices
+        if old.n > 1 or old.out.row != 1:
+            return self
+        matrices = old._replace(
+            m=1,
+            n=old.m,
+            a=old.b.transposed(),
+            b=old.a.transposed(),
+            out=old.out.transposed(),
+            bias=old.bias.transposed(),
+            residual=old.residual.transposed(),
+            fused=tuple(each.transposed() for each in old.fused),
+        )
+        return replace(self, matrices=matrices, a=self.b, b=self.a)
+
+    @property
+    def epilogue_buffers(self) -> list[TensorMeta | ProgramParams]:
+        own = self.fused.arguments("gemm/output.h", self.matrices.fused) if self.fused else []
+        return epilogue_buffers(self.out, self.preactivation, self.bias, self.residual) + own
+
+    @functools.cached_property
+    def problem(self) -> GemmProblem:
+        m, n, k, _, a, b, _, bias, residual, *_ = self.matrices
+        layout_a, pitch_a = layout_and_pitch(self.a, m, k, a)
+        layout_b, pitch_b = layout_and_pitch(self.b, n, k, b.transposed())
+        addends = (self.bias, bias), (self.residual, residual)
+        in_pairs = [_lies_in_pairs(meta, strides, n) for meta, strides in addends if meta]
+        epilogue = Epilogue(
+            self.activation,
+            has_bias=self.bias is not None,
+            bias_is_row=self.bias is not None and (m == 1 or bias.row == 0),
+            has_residual=self.residual is not None,
+            keeps_preactivation=self.preactivation is not None,
+            addends_in_pairs=bool(in_pairs) and all(in_pairs),
+            program=self.fused.program([each.row != 0 for each in self.matrices.fused])
+            if self.fused
+            else None,
+            widens=self.out.dtype != self.a.dtype and self.fused is not None,
+        )
+        batch, dtype = self.matrices.batch, self.a.dtype
+        return GemmProblem(m, n, k, batch, dtype, layout_a, layout_b, epilogue, (pitch_a, pitch_b))
+
+
+def _lies_in_pairs(addend: TensorMeta, strides: MatrixStrides, n: int) -> bool:
+    return strides.column == 1 and math.gcd(addend.alignment, n, strides.row, *strides.batch) > 1
+
+
+def _batch_axes() -> int:
+    return parameters.constant(_PARAMS_FILE, "BATCH_AXES")
+
+
+def _read_matrices(
+    a: TensorMeta, b: TensorMeta, out: TensorMeta, *addends: TensorMeta | None
+) -> Matrices:
+    *leading, n = out.shape
+    k = a.shape[-1]
+    *b_batch, b_row, b_column = b.expanded((*leading[:-1], k, n)).strides
+    absent = (0,) * len(out.shape)
+    strides = [
+        a.expanded((*leading, k)).strides,
+        (*b_batch, 0, b_column),
+        out.strides,
+        *(absent if each is None else each.expanded(out.shape).strides for each in addends),
+    ]
+    axes = merge_axes(leading, *(each[:-1] for each in strides))
+
+    # Any axis along which b stays the same can serve as the rows. The rest are the batch.
+    rows = Axis(1, (0,) * len(strides))
+    if eligible := [axis for axis in axes if axis.strides[1] == 0]:
+        rows = max(eligible, key=lambda axis: (axis.strides[0] == 1, axis.size))
+        axes.remove(rows)
+    require_few_axes(axes, _batch_axes())
+
+    of_a, of_b, of_out, bias, residual, *fused = (
+        MatrixStrides(rows.strides[i], each[-1], tuple(axis.strides[i] for axis in axes))
+        for i, each in enumerate(strides)
+    )
+    sizes = tuple(axis.size for axis in axes)
+    operands = of_a, of_b._replace(row=b_row), of_out, bias, residual
+    return Matrices(rows.size, n, k, sizes, *operands, fused=tuple(fused))
+
+
+def layout_and_pitch(
+    operand: TensorMeta, outer: int, k: int, strides: MatrixStrides
+) -> tuple[OperandLayout, int | None]:
+    """Of an (outer, k) matrix."""
+    k_contiguous = outer == 1 or strides.column == 1 or (k > 1 and strides.column < strides.row)
+    length, lines = (k, outer) if k_contiguous else (outer, k)
+    pitch, step, _ = strides if k_contiguous else strides.transposed()
+    width = VECTOR_BYTES // operand.dtype.itemsize
+    is_aligned = math.gcd(operand.alignment, length, pitch, *strides.batch) % width == 0
+    is_dense = (step == 1 or length == 1) and (pitch >= length or lines == 1)
+    layout = OperandLayout(k_contiguous, vectorized=step == 1 and is_aligned)
+    return layout, pitch if is_dense else None

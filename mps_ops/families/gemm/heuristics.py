@@ -1,0 +1,112 @@
+"""The tiles that we expect to be best for a GEMM.
+
+Each rule follows what a peer ships or has published, and says which. We have measured none of them
+on an Apple GPU.
+"""
+
+from collections.abc import Iterator
+
+from mps_ops.families.gemm import tiles
+from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.runtime.device import Device
+
+LEAST_SIDE_FOR_ATEN = 256  # below it, a GEMM is not bound by arithmetic
+LEAST_FLOPS_FOR_ATEN = 2 * 1024**3
+FAMILY_WITH_MATRIX_UNITS = 10  # M5
+# Without its matrix units, an M5 does 21 to 29 FLOP in the time that it moves a byte.
+MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY = 32
+
+_LEAST_FLOPS_FOR_MATRIX_UNITS = 2**26  # fewer take an M5 about as long as ATen's launch does
+_MOST_CORES_OF_A_BASE_CHIP = 10
+
+Rule = tuple[Config, str]  # with its reason
+
+
+def aten_may_be_faster(problem: GemmProblem) -> bool:
+    """metalBLAS found ATen about level with its best, or ahead, past 1024^3."""
+    shortest_side = min(problem.m, problem.n, problem.k)
+    return problem.flops >= LEAST_FLOPS_FOR_ATEN and shortest_side >= LEAST_SIDE_FOR_ATEN
+
+
+def may_be_left_to_aten(side: int) -> bool:
+    """Whether any rule can give ATen a GEMM with a side of this length.
+
+    A 16-bit GEMM does fewer FLOP a byte than its shortest side is long.
+    """
+    return side >= LEAST_SIDE_FOR_ATEN or side > MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY
+
+
+def gains_from_matrix_units(problem: GemmProblem, elements: int | None = None) -> bool:
+    """Whether the product, which moves this many elements, is bound by 16-bit arithmetic.
+
+    The units multiply float32 no faster, unless they round it, which PyTorch does not allow.
+    """
+    m, n, k = problem.m, problem.n, problem.k
+    elements = elements or problem.batch * (m * k + k * n + m * n)
+    bound_by_arithmetic = problem.flops > MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY * 2 * elements
+    is_large = problem.flops >= _LEAST_FLOPS_FOR_MATRIX_UNITS
+    return problem.dtype.itemsize == 2 and bound_by_arithmetic and is_large
+
+
+def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Rule]:
+    if problem.m == 1:
+        yield _gemv_tile(problem)
+    elif problem.m <= 16:
+        yield _thin_tile(problem)
+    if device.family >= FAMILY_WITH_MATRIX_UNITS:
+        yield shrunk(_mpp_tile(problem), [tiles.MPP_SHORT, tiles.MPP_SMALL], problem, device)
+    yield shrunk(_simdgroup_tile(problem, device), [tiles.SMALL, tiles.TINY], problem, device)
+
+
+def _gemv_tile(problem: GemmProblem) -> Rule:
+    if not problem.b.k_contiguous:
+        return tiles.GEMV_ACROSS, "M=1: lanes read whole cache lines along N"
+    if problem.k * problem.dtype.itemsize >= 16 * tiles.GEMV_DEEP.threads * 2:
+        return (
+            tiles.GEMV_DEEP,
+            "M=1: four outputs at a time, as in MLX, and K fills four simdgroups",
+        )
+    return tiles.GEMV_SHALLOW, "M=1: four outputs for each simdgroup, as in MLX"
+
+
+def _thin_tile(problem: GemmProblem) -> Rule:
+    reason = "M up to 16 is bound by memory; MLX and ggml have such a kernel too"
+    if problem.b.k_contiguous:
+        return tiles.THIN_8 if problem.m <= 8 else tiles.THIN_16, reason
+    return tiles.THIN_8_WIDE if problem.m <= 8 else tiles.THIN_16_WIDE, reason
+
+
+def _mpp_tile(problem: GemmProblem) -> Rule:
+    side = max(problem.m, problem.n)
+    if side <= 256:
+        return tiles.MPP_SMALL, "metalBLAS's tile on an M5 Pro for sides up to 256"
+    if side <= 1024:
+        return tiles.MPP_SHORT, "metalBLAS's tile on an M5 Pro for sides up to 1024"
+    if problem.m <= 48:
+        return tiles.MPP_SHORT, "PyTorch's MPP tile for M up to 48"
+    return tiles.MPP_SQUARE, "metalBLAS's default tile on an M5 Pro"
+
+
+def _simdgroup_tile(problem: GemmProblem, device: Device) -> Rule:
+    if problem.m <= 24:
+        return tiles.SHORT_16, "PyTorch's tile for M up to 24"
+    if problem.m <= 48:
+        return tiles.SHORT_32, "PyTorch's tile for M up to 48"
+    if device.cores > _MOST_CORES_OF_A_BASE_CHIP:
+        return tiles.SQUARE, "MLX's tile on Pro and Max chips"
+    if problem.a.k_contiguous and problem.b.k_contiguous:
+        return tiles.NARROW, "MLX's tile for NT on base chips"
+    if problem.dtype.itemsize == 2:
+        return tiles.SQUARE_TWO_SIMDGROUPS, "MLX's tile for 16-bit types on base chips"
+    return tiles.SQUARE, "MLX's tile for float32 on base chips"
+
+
+def shrunk(rule: Rule, smaller_tiles: list[Config], problem: GemmProblem, device: Device) -> Rule:
+    tile, reason = rule
+    for smaller in smaller_tiles:
+        is_smaller = smaller.tile_m <= tile.tile_m and smaller.tile_n <= tile.tile_n
+        if is_smaller and smaller != tile and tile.tile_count(problem) < device.cores:
+            tile = smaller
+            reason = f"shrunk until each of {device.cores} cores has a tile, as in Apple's library"
+    return tile, reason

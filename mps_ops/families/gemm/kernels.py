@@ -1,0 +1,111 @@
+"""The host's side of the kernels in kernels/gemm/ that multiply."""
+
+from dataclasses import asdict, dataclass, replace
+
+import torch
+
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.families.gemm.configs import Config, GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
+from mps_ops.families.gemm.epilogue import assemble_with, name_suffix
+from mps_ops.families.gemm.geometry import Gemm
+from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
+from mps_ops.families.gemm.self_test import gemm_self_test, ragged
+from mps_ops.runtime.integers import cdiv
+from mps_ops.runtime.plan import Kernel, Plan, SelfTest
+
+_FILES = {
+    SimdgroupConfig: "gemm/simdgroup.metal",
+    MppConfig: "gemm/mpp.metal",
+    ThinConfig: "gemm/thin.metal",
+    GemvConfig: "gemm/gemv.metal",
+}
+
+
+@dataclass(frozen=True)
+class GemmKernel(Kernel):
+    tile: Config  # without a schedule
+    dtype: torch.dtype
+    a: OperandLayout
+    b: OperandLayout
+    epilogue: Epilogue
+    aligned: bool = False  # no tile hangs over an edge. Only MPP gains by knowing
+
+    @classmethod
+    def for_problem(cls, config: Config, problem: GemmProblem) -> "GemmKernel":
+        epilogue = problem.epilogue
+        if not isinstance(config, SimdgroupConfig):
+            epilogue = epilogue._replace(addends_in_pairs=False)
+        kernel = cls(config.unscheduled(), problem.dtype, problem.a, problem.b, epilogue)
+        if not isinstance(config, MppConfig):
+            return kernel
+        return replace(
+            kernel,
+            a=problem.a._replace(vectorized=False),  # MPP does its own loading
+            b=problem.b._replace(vectorized=False),
+            aligned=problem.m % config.tile_m == 0 and problem.n % config.tile_n == 0,
+        )
+
+    @property
+    def name(self) -> str:
+        tile = str(self.tile).replace(" ", "_") + "_aligned" * self.aligned
+        layouts, _ = tile_macros(self.tile, self.a, self.b)
+        return f"gemm_{METAL_TYPES[self.dtype]}_{tile}_{layouts}{name_suffix(self.epilogue)}"
+
+    @property
+    def source(self) -> str:
+        _, macros = tile_macros(self.tile, self.a, self.b)
+        file = _FILES[type(self.tile)]
+        return assemble_with(
+            self.epilogue, self.dtype, file, KERNEL_NAME=self.name, ALIGNED=self.aligned, **macros
+        )
+
+    def launch(self, plan: Plan, gemm: Gemm, config: Config, flops: int = 0) -> None:
+        matrices = gemm.matrices
+        across, down = cdiv(matrices.n, config.tile_n), cdiv(matrices.m, config.tile_m)
+        swizzle = config.swizzle if config.can_swizzle else 1
+        plan.launch(
+            self,
+            [gemm.a, gemm.b, *gemm.epilogue_buffers],
+            matrices.pack(swizzle),
+            groups=(across * swizzle, cdiv(down, swizzle), matrices.batch),
+            group_size=config.threads,
+            config=config,
+            flops=flops,
+        )
+
+    def self_test(self, generator: torch.Generator) -> SelfTest:
+        """Whole tiles and ragged ones, and enough of k for both the main loop and its tail."""
+        a, b, tile = self.a, self.b, self.tile
+        m, n = 2 * tile.tile_m, 2 * tile.tile_n
+        if not self.aligned:
+            m = ragged(tile.tile_m, in_vectors=a.vectorized and not a.k_contiguous)
+            b_in_vectors = b.vectorized and not b.k_contiguous
+            n = ragged(tile.tile_n, in_vectors=b_in_vectors or self.epilogue.addends_in_pairs)
+        k = ragged(_depth(tile), in_vectors=any(x.vectorized and x.k_contiguous for x in (a, b)))
+        problem = GemmProblem(m, n, k, 2, self.dtype, a, b, self.epilogue)
+        return gemm_self_test(problem, lambda plan, gemm: self.launch(plan, gemm, tile), generator)
+
+
+def tile_macros(
+    tile: Config, a: OperandLayout, b: OperandLayout
+) -> tuple[str, dict[str, str | int]]:
+    """And the layouts' part of a kernel's name."""
+    macros = {name.upper(): value for name, value in asdict(tile).items()}
+    del macros["SWIZZLE"], macros["SPLITS"]
+    macros.update(
+        A_K_CONTIGUOUS=a.k_contiguous,
+        A_VECTORIZED=a.vectorized,
+        B_K_CONTIGUOUS=b.k_contiguous,
+        B_VECTORIZED=b.vectorized,
+    )
+    of_a = ("n" if a.k_contiguous else "t") + "v" * a.vectorized
+    of_b = ("t" if b.k_contiguous else "n") + "v" * b.vectorized
+    return of_a + of_b, macros
+
+
+def _depth(tile: Config) -> int:
+    if isinstance(tile, GemvConfig):
+        return 8 * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
+    if isinstance(tile, ThinConfig):
+        return 64 * tile.simdgroups
+    return 2 * tile.tile_k if isinstance(tile, SimdgroupConfig) else 32

@@ -1,0 +1,50 @@
+"""Plans a matrix product with its epilogue, for every operator that is one."""
+
+from collections.abc import Sequence
+
+import torch
+
+from mps_ops.families.gemm import split_k, tiles
+from mps_ops.families.gemm.configs import Config, MppConfig
+from mps_ops.families.gemm.geometry import Gemm
+from mps_ops.families.gemm.kernels import GemmKernel
+from mps_ops.families.gemm.matrix_units import require_no_idle_units
+from mps_ops.families.gemm.problem import Epilogue, OperandLayout
+from mps_ops.registry.selection import choose
+from mps_ops.runtime.causes import Cause
+from mps_ops.runtime.plan import Kernel, Plan, Unsupported
+
+
+def plan_gemm(plan: Plan, gemm: Gemm, *, prefer_aten_until_tuned: bool = False) -> None:
+    """Layers are `cautious`: they leave large problems to ATen until those are measured."""
+    gemm = gemm.with_one_row_if_possible()
+    for config in choose(
+        gemm.problem, plan.device, plan.override_id, prefer_aten_until_tuned=prefer_aten_until_tuned
+    ):
+        if prefer_aten_until_tuned:
+            require_no_idle_units(plan, gemm.problem, config)
+        if try_config(plan, gemm, config):
+            return
+    raise Unsupported(f"no kernel is left for {gemm.problem}", Cause.SELF_TEST_FAILED)
+
+
+def try_config(plan: Plan, gemm: Gemm, config: Config) -> bool:
+    """Adds its launches, unless one of its kernels has been disabled."""
+    problem = gemm.problem
+    if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(problem.dtype)):
+        return False
+    if gemm.matrices.spare_batch_axes and (depth := split_k.split_k_length(problem, config)):
+        kernels: Sequence[Kernel] = split_k.split_kernels(problem, config)
+        if usable := all(map(plan.can_use, kernels)):
+            split_k.launch_split(plan, gemm, config, depth)
+        return usable
+    kernel = GemmKernel.for_problem(config, problem)
+    if usable := plan.can_use(kernel):
+        kernel.launch(plan, gemm, config, problem.flops)
+    return usable
+
+
+def mpp_probe(dtype: torch.dtype) -> GemmKernel:
+    """MPP's headers come with macOS, and can break. If this fails, we try no other tile."""
+    layout = OperandLayout(k_contiguous=True, vectorized=False)
+    return GemmKernel(tiles.MPP_SMALL, dtype, layout, layout, Epilogue())

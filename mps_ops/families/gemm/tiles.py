@@ -1,0 +1,137 @@
+"""The only list of tiles. Those with a name are chosen by rule; the others only by measurement."""
+
+from mps_ops.families.conv.configs import DepthwiseConfig, WinogradConfig
+from mps_ops.families.gemm.configs import Config, GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
+
+SHORT_16 = SimdgroupConfig(16, 64, 16, 1, 2)
+SHORT_32 = SimdgroupConfig(32, 64, 16, 1, 2)
+SMALL = SimdgroupConfig(32, 32, 32, 2, 2)
+TINY = SimdgroupConfig(16, 16, 32, 1, 1)
+NARROW = SimdgroupConfig(64, 32, 32, 2, 2)
+SQUARE = SimdgroupConfig(64, 64, 16, 2, 2)
+SQUARE_TWO_SIMDGROUPS = SimdgroupConfig(64, 64, 16, 1, 2)
+
+SIMDGROUP_TILES = (
+    SQUARE,
+    NARROW,
+    SQUARE_TWO_SIMDGROUPS,
+    SHORT_32,
+    SMALL,
+    SHORT_16,
+    TINY,
+    SimdgroupConfig(48, 48, 32, 2, 2),  # metal-flash-attention's on M1 and M2,
+    SimdgroupConfig(32, 32, 8, 1, 1),  # and from M3 on
+    # The rest have done well on the reference shapes on an NVIDIA GPU.
+    SimdgroupConfig(128, 64, 16, 2, 2),
+    SimdgroupConfig(128, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 128, 16, 1, 4, prefetch=True),
+    SimdgroupConfig(64, 64, 16, 1, 2, prefetch=True),
+    SimdgroupConfig(128, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 128, 64, 1, 4, prefetch=True),
+    SimdgroupConfig(64, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(96, 96, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
+    SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
+)
+
+MPP_SMALL = MppConfig(32, 32, 4)
+MPP_SHORT = MppConfig(32, 64, 2)
+MPP_SQUARE = MppConfig(64, 64, 2)
+MPP_STAGED = MppConfig(64, 64, 4)
+
+# From a PyTorch maintainer's public script for tuning MPP.
+MPP_TILES = (
+    MPP_SQUARE,
+    MPP_SHORT,
+    MPP_SMALL,
+    MppConfig(32, 32, 2),
+    MppConfig(64, 32, 2),
+    MppConfig(32, 64, 4),
+    MppConfig(64, 32, 4),
+    MPP_STAGED,
+    MppConfig(128, 32, 4),
+    MppConfig(128, 64, 4),
+    MppConfig(128, 128, 4),
+)
+
+GEMV_SHALLOW = GemvConfig(1, 4, 1, b_k_contiguous=True)
+GEMV_DEEP = GemvConfig(1, 4, 4, b_k_contiguous=True)
+GEMV_ACROSS = GemvConfig(1, 64, 8, b_k_contiguous=False)
+
+GEMV_TILES = (
+    GEMV_DEEP,
+    GEMV_SHALLOW,
+    GemvConfig(1, 2, 4, b_k_contiguous=True),
+    GEMV_ACROSS,
+    GemvConfig(1, 64, 16, b_k_contiguous=False),
+    GemvConfig(1, 32, 16, b_k_contiguous=False),
+    GemvConfig(1, 32, 8, b_k_contiguous=False),
+)
+
+THIN_8 = ThinConfig(8, 16, 4)
+THIN_16 = ThinConfig(16, 16, 4)
+THIN_8_WIDE = ThinConfig(8, 32, 8)
+THIN_16_WIDE = ThinConfig(16, 32, 4)
+
+THIN_TILES = (
+    THIN_8,
+    THIN_16,
+    THIN_8_WIDE,
+    THIN_16_WIDE,
+    ThinConfig(16, 8, 8),
+    ThinConfig(8, 32, 16),
+)
+
+TILES: tuple[Config, ...] = (*GEMV_TILES, *THIN_TILES, *SIMDGROUP_TILES, *MPP_TILES)
+
+COLUMNS_8 = SimdgroupConfig(64, 8, 32, 4, 1)
+COLUMNS_16 = SimdgroupConfig(64, 16, 32, 4, 1)
+
+IMPLICIT_TILES = (
+    SQUARE,
+    SMALL,
+    TINY,
+    NARROW,
+    COLUMNS_8,
+    COLUMNS_16,
+    # The rest have done well on the reference convolutions on an NVIDIA GPU.
+    SimdgroupConfig(128, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 128, 64, 1, 4, prefetch=True),
+    SimdgroupConfig(128, 64, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(128, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 64, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 64, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(96, 96, 32, 2, 2, prefetch=True),
+    SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
+    SimdgroupConfig(192, 8, 64, 4, 1),
+    SimdgroupConfig(64, 64, 8, 2, 2),
+)
+
+IMPLICIT_MPP_TILES = (MPP_STAGED, MPP_SMALL, MppConfig(64, 32, 4), MppConfig(128, 64, 4))
+
+DEPTHWISE_BY_RULE = (DepthwiseConfig(2, 4), DepthwiseConfig(1, 4), DepthwiseConfig(1, 2))
+DEPTHWISE_TILES = (
+    *DEPTHWISE_BY_RULE,
+    DepthwiseConfig(1, 7),
+    DepthwiseConfig(2, 7),
+    DepthwiseConfig(4, 4),
+)
+
+WINOGRAD = WinogradConfig.on(SQUARE)
+WINOGRAD_TILES = (
+    WINOGRAD,
+    WinogradConfig(128, 64, 64, 2, 2, prefetch=True),
+    WinogradConfig(64, 128, 64, 1, 4, prefetch=True),
+    WinogradConfig(64, 64, 32, 2, 2, prefetch=True),
+)
+
+CONV_TILES: tuple[Config, ...] = (
+    *DEPTHWISE_TILES,
+    *IMPLICIT_TILES,
+    *IMPLICIT_MPP_TILES,
+    *WINOGRAD_TILES,
+)

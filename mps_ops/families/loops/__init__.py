@@ -1,0 +1,1 @@
+"""Loops around a generated program, and plain copies."""

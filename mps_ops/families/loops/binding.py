@@ -1,0 +1,45 @@
+"""A program together with the tensors and numbers of one call."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from mps_ops.codegen import parameters
+from mps_ops.codegen.program import Program
+from mps_ops.runtime.plan import CallFloat, ProgramParams
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+Number = float | CallFloat
+
+_LARGEST_FLOAT = 3.4028235677973362e38  # from here, a double rounds to infinity
+
+
+class Address(NamedTuple):
+    """What an Access is in one call: start + strides . place, in elements."""
+
+    start: int
+    strides: tuple[int, ...]
+    limit: int = 0  # of a guard
+
+
+class Binding(NamedTuple):
+    program: Program
+    buffers: Sequence[TensorMeta]
+    addresses: Sequence[Address]  # one for each access
+    scalars: Sequence[Number]
+
+    def arguments(
+        self, file: str, accesses: Sequence[dict[str, Any]]
+    ) -> list[TensorMeta | ProgramParams]:
+        """PROGRAM_BUFFERS, from the fields of the struct Access in `file`."""
+        packed = b"".join(parameters.pack(file, "Access", **fields) for fields in accesses or [{}])
+        floats = []
+        for scalar in self.scalars or [0.0]:
+            if isinstance(scalar, CallFloat):
+                floats.append((scalar.position, len(packed)))
+            packed += _as_float32(0.0 if isinstance(scalar, CallFloat) else scalar)
+        return [*self.buffers, ProgramParams(packed, tuple(floats))]
+
+
+def _as_float32(value: float) -> bytes:
+    return struct.pack("f", value * float("inf") if abs(value) > _LARGEST_FLOAT else value)

@@ -1,0 +1,111 @@
+"""Dense copies, for the few layouts that a kernel cannot read in place."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mps_ops.codegen import parameters
+from mps_ops.codegen.assembly import METAL_TYPES, assemble
+from mps_ops.families.axes import Axis, merge_axes, merged, strided_axes
+from mps_ops.families.samples import fenced_sample
+from mps_ops.runtime.integers import cdiv
+from mps_ops.runtime.plan import Kernel, Plan, SelfTest
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+_THREADS = 256
+_TILE_SIDE = 32
+_LEAST_SIDE_TO_TILE = 16
+
+
+@dataclass(frozen=True)
+class CopyKernel(Kernel):
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return f"copy_{METAL_TYPES[self.dtype]}"
+
+    @property
+    def source(self) -> str:
+        element = METAL_TYPES[self.dtype]
+        return assemble("copy.metal", KERNEL_NAME=self.name, ELEMENT=element, THREADS=_THREADS)
+
+    def self_test(self, generator: torch.Generator) -> SelfTest:
+        source = fenced_sample((5, 7, 19), self.dtype, generator).transpose(0, 1)
+        return _self_test(source)
+
+
+@dataclass(frozen=True)
+class TransposeKernel(Kernel):
+    dtype: torch.dtype
+
+    @property
+    def name(self) -> str:
+        return f"transpose_{METAL_TYPES[self.dtype]}"
+
+    @property
+    def source(self) -> str:
+        element = METAL_TYPES[self.dtype]
+        return assemble(
+            "transpose.metal",
+            KERNEL_NAME=self.name,
+            ELEMENT=element,
+            THREADS=_THREADS,
+            SIDE=_TILE_SIDE,
+        )
+
+    def self_test(self, generator: torch.Generator) -> SelfTest:
+        return _self_test(fenced_sample((2, 37, 45), self.dtype, generator).mT)
+
+
+def _self_test(source: Tensor) -> SelfTest:
+    return SelfTest([source], lambda plan, source: [dense_copy(plan, source)], [source.double()])
+
+
+def as_matrix(plan: Plan, tensor: TensorMeta) -> TensorMeta:
+    """The tensor with its leading axes as one. It is copied only if their strides demand it."""
+    if tensor.numel == 0:
+        return tensor._replace(shape=(0, tensor.shape[-1]), strides=(0, 0))
+    return merged(tensor, 0, -1) or as_matrix(plan, dense_copy(plan, tensor))
+
+
+def dense_copy(plan: Plan, source: TensorMeta) -> TensorMeta:
+    out = plan.allocate(source.shape, source.dtype)
+    if out.numel:
+        plan_copy(plan, out, source)
+    return out
+
+
+def plan_copy(plan: Plan, out: TensorMeta, source: TensorMeta) -> None:
+    axes = merge_axes(source.shape, source.strides)
+    sides = [axis.size for axis in axes[:2]]
+    if len(axes) > 1 and axes[1].strides == (1,) and min(sides) >= _LEAST_SIDE_TO_TILE:
+        _launch_transpose(plan, out, source, *axes)
+        return
+    strided = strided_axes(source.shape, source.strides)
+    packed = parameters.pack("copy.metal", "CopyParams", count=out.numel, source=strided)
+    groups = (cdiv(out.numel, _THREADS), 1, 1)
+    plan.launch(CopyKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS)
+
+
+def _launch_transpose(
+    plan: Plan, out: TensorMeta, source: TensorMeta, columns: Axis, rows: Axis, *batch: Axis
+) -> None:
+    across, down = (cdiv(axis.size, _TILE_SIDE) for axis in (columns, rows))
+    sizes = [axis.size for axis in reversed(batch)]
+    packed = parameters.pack(
+        "transpose.metal",
+        "TransposeParams",
+        rows=rows.size,
+        columns=columns.size,
+        column_stride=columns.strides[0],
+        tiles_across=parameters.divisor(across),
+        tiles_down=parameters.divisor(down),
+        batch=strided_axes(sizes, [axis.strides[0] for axis in reversed(batch)]),
+    )
+    groups = (across * down * math.prod(sizes), 1, 1)
+    plan.launch(
+        TransposeKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS
+    )

@@ -1,0 +1,164 @@
+"""The host's side of kernels/loops/."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from mps_ops.codegen import parameters, program_text
+from mps_ops.codegen.assembly import assemble
+from mps_ops.codegen.program import Program, Spread
+from mps_ops.families.axes import require_few_axes
+from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH
+from mps_ops.families.loops.binding import Address, Binding
+from mps_ops.families.loops.self_test import LoopSample, joint_self_test
+from mps_ops.runtime.integers import cdiv
+from mps_ops.runtime.plan import INDEX_LIMIT, Kernel, Plan, SelfTest, Unsupported
+
+POINTWISE, ROWS, COLUMNS = "pointwise", "rows", "columns"
+VEC4 = 4
+
+_FILE = "loops/share.h"
+_THREADS = 128
+_MOST_LANES = 512  # of a row. More would leave too few registers for each
+_HELD_VALUES = 64  # of its large operands, by one thread
+
+
+class Loop(NamedTuple):
+    walk: str
+    sizes: tuple[int, ...]  # innermost first
+    depth: int = 1  # how many of them a thread's pieces lie along
+    slices: int = 1  # of the terms, for COLUMNS
+    streams: int = 1  # how many of its operands are large
+
+
+def most_axes() -> int:
+    return parameters.constant(_FILE, "LOOP_AXES")
+
+
+def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
+    require_few_axes(loop.sizes, most_axes())
+    if math.prod(loop.sizes) >= INDEX_LIMIT:
+        raise Unsupported(f"a loop over {math.prod(loop.sizes)} elements has 2^31 or more")
+    LoopKernel(loop.walk, loop.depth, _items_for(loop), binding.program).launch(plan, loop, binding)
+
+
+def _items_for(loop: Loop) -> int:
+    """Enough loads in flight to hide the memory's latency, in few enough registers."""
+    if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1):
+        return 32  # which also halves what each element pays for the exchanges
+    return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), VEC4)
+
+
+@dataclass(frozen=True)
+class LoopKernel(Kernel):
+    walk: str
+    depth: int
+    items: int  # of one thread, in one round
+    program: Program
+
+    @functools.cached_property
+    def name(self) -> str:
+        return f"{self.walk}_{self.depth}x{self.items}_{program_text.name_of(self.program)}"
+
+    @property
+    def source(self) -> str:
+        return assemble(
+            f"loops/{self.walk}.metal",
+            program_text.for_loop(self.program, self.walk),
+            KERNEL_NAME=self.name,
+            THREADS=_MOST_LANES if self.walk == ROWS else _THREADS,
+            DEPTH=self.depth,
+            ITEMS=self.items,
+        )
+
+    def launch(
+        self, plan: Plan, loop: Loop, binding: Binding, row_lanes: int | None = None
+    ) -> None:
+        """`row_lanes` fixes the size of the threadgroup that takes a long row."""
+        in_quads = self._moves_in_vec4(loop, binding)
+        width, items = (VEC4, self.items) if in_quads else (1, self.items // 2)
+        group_size = _THREADS
+        length, rows = math.prod(loop.sizes[: loop.depth]), math.prod(loop.sizes[loop.depth :])
+        lanes, rounds = max(cdiv(length, items), 1), 1
+        slices, goes_down = loop.slices, False
+        if self.walk == POINTWISE:
+            across, down = loop.sizes[:2]
+            goes_down = across < SIMDGROUP_WIDTH * items and down >= items // width
+            lanes = across // width if goes_down else cdiv(across, items)
+            slices = cdiv(down * width, items) if goes_down else down
+        elif self.walk == COLUMNS:
+            lanes, length = loop.sizes[0] // width, length // loop.sizes[0]
+            rounds = cdiv(length * width, loop.slices * items)
+        elif self.walk == ROWS and lanes <= SIMDGROUP_WIDTH:
+            lanes = 1 << (lanes - 1).bit_length()
+        elif self.walk == ROWS:
+            rounds = cdiv(lanes, row_lanes or _MOST_LANES)
+            simdgroups = cdiv(lanes, rounds * SIMDGROUP_WIDTH)
+            lanes = group_size = row_lanes or simdgroups * SIMDGROUP_WIDTH
+        threads = rows * slices * lanes
+        if threads >= INDEX_LIMIT:
+            raise Unsupported(f"a loop over {loop.sizes} needs 2^31 threads or more")
+        packed = parameters.pack(
+            _FILE,
+            "LoopParams",
+            in_quads=in_quads,
+            goes_down=goes_down,
+            rows=rows,
+            length=length,
+            rounds=rounds,
+            axes=len(loop.sizes),
+            lanes=parameters.divisor(lanes),
+            slices=parameters.divisor(slices),
+            sizes=tuple(map(parameters.divisor, loop.sizes)),
+        )
+        plan.launch(
+            self,
+            binding.arguments(_FILE, [each._asdict() for each in binding.addresses]),
+            packed,
+            groups=(cdiv(threads, group_size), 1, 1),
+            group_size=group_size,
+            flops=math.prod(loop.sizes) * len(self.program.computed),
+        )
+
+    def _moves_in_vec4(self, loop: Loop, binding: Binding) -> bool:
+        positions = {step.detail for step in self.program.steps if step.op == "position"}
+
+        def allows(index: int, address: Address) -> bool:
+            buffer, spread = self.program.accesses[index]
+            if spread is not Spread.FULL or index in positions:
+                return True
+            alignment = VEC4 if buffer is None else binding.buffers[buffer].alignment
+            inner, *outer = address.strides
+            return (
+                inner == 1 and math.gcd(alignment, address.start, address.limit, *outer) % VEC4 == 0
+            )
+
+        return loop.sizes[0] % VEC4 == 0 and all(map(allows, range(2**8), binding.addresses))
+
+    def self_test(self, generator: torch.Generator) -> SelfTest:
+        """Long rows in vec4s, short ones out of them, and short ones in them."""
+        few_lanes = 2 * SIMDGROUP_WIDTH  # so that a long row takes several rounds
+        cases = [(276, 9, 5, few_lanes), (11, 3, 5, few_lanes), (12, 2, 5, few_lanes)]
+        if self.walk == ROWS:
+            # These rows have a quad for every thread of the largest threadgroup.
+            cases.append((276, 9, 2, _MOST_LANES))
+        samples = []
+        for inner, middle, rows, lanes in cases:
+            sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], rows)
+            if self.walk == COLUMNS:
+                sizes = (inner % 32, 37, *sizes[2:-1], 2)
+            elif self.walk == ROWS and self.depth == 1 and inner > 2**8:
+                sizes = (inner * middle, rows)
+            loop = Loop(self.walk, tuple(sizes), self.depth, 2 if self.walk == COLUMNS else 1)
+
+            def launch(plan: Plan, binding: Binding, loop: Loop = loop, lanes: int = lanes) -> None:
+                self.launch(plan, loop, binding, lanes)
+
+            samples.append(
+                (LoopSample(self.program, generator, loop.sizes, loop.depth, loop.slices), launch)
+            )
+        return joint_self_test(samples)

@@ -1,0 +1,156 @@
+"""Operands for the self-test of a generated program, made to suit whatever accesses it has."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from mps_ops.codegen.operations import reduce_in_torch
+from mps_ops.codegen.program import Program, Spread
+from mps_ops.families.loops.binding import Address, Binding
+from mps_ops.families.loops.judge import Judge
+from mps_ops.runtime.plan import Plan, SelfTest
+from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
+
+_SHIFT = 4  # between two loads of one buffer; it keeps vec4s aligned
+
+
+class ProgramSample:
+    """Each buffer is flat. Loads of one overlap, and a store fills its own from the start."""
+
+    def __init__(
+        self,
+        program: Program,
+        generator: torch.Generator,
+        shape: Sequence[int],
+        strides_for: Callable[[Spread], Sequence[int]],
+    ) -> None:
+        self.program = program
+        self.scalars = [0.75 + index % 5 / 4 for index in range(program.scalar_count)]
+        self.addresses = [
+            Address(
+                0 if buffer in program.written_buffers else index * _SHIFT,
+                tuple(strides_for(spread)),
+            )
+            for index, (buffer, spread) in enumerate(program.accesses)
+        ]
+        count = math.prod(shape)
+        self.inputs = {
+            buffer: _values(
+                dtype,
+                count + len(program.accesses) * _SHIFT * (buffer not in program.written_buffers),
+                generator,
+            )
+            for buffer, dtype in enumerate(program.buffers)
+            if buffer in program.read_buffers
+        }
+        self.leaves: dict[int, Tensor] = {}
+        for index, (op, _, _, detail) in enumerate(program.steps):
+            if op == "scalar":
+                self.leaves[index] = torch.tensor(self.scalars[int(detail)], dtype=torch.float64)
+            elif op in ("load", "guard", "position"):
+                self.leaves[index] = self._leaf(op, int(detail), shape)
+
+    def _leaf(self, op: str, access: int, shape: Sequence[int]) -> Tensor:
+        start, strides, _ = self.addresses[access]
+        shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        offsets = torch.arange(start, start + span).as_strided(shape, strides)
+        if op == "guard":
+            limit = (start + span * (2 + access % 3) // 5) // _SHIFT * _SHIFT
+            self.addresses[access] = self.addresses[access]._replace(limit=limit)
+            return offsets < limit
+        buffer = self.program.accesses[access].buffer
+        return offsets if buffer is None else self.inputs[buffer][offsets]
+
+    def bind(
+        self, plan: Plan, metas: Sequence[TensorMeta], counts: Sequence[int]
+    ) -> tuple[Binding, list[TensorMeta]]:
+        """And the stores' buffers, which are allocated with these counts unless they are inputs."""
+        buffers = dict(zip(self.inputs, metas, strict=True))
+        outputs = []
+        for store, count in zip(self.program.stores, counts, strict=True):
+            index = self.program.accesses[store.access].buffer or 0
+            if index not in buffers:
+                buffers[index] = plan.allocate((count,), self.program.buffers[index])
+            outputs.append(buffers[index])
+        ordered = [buffers[index] for index in sorted(buffers)]
+        return Binding(self.program, ordered, self.addresses, self.scalars), outputs
+
+
+def _values(dtype: torch.dtype, count: int, generator: torch.Generator) -> Tensor:
+    """Exact in every dtype. The first half is positive, for the sake of logarithms and roots."""
+    steps = torch.randint(8, 64, (count,), generator=generator)
+    if not dtype.is_floating_point:
+        return (steps % (2 if dtype == torch.bool else 5)).to(dtype)
+    signs = torch.randint(0, 2, (count,), generator=generator) * 2 - 1
+    signs[: count // 2] = 1
+    return (steps * signs).to(dtype) / 32
+
+
+class LoopSample(ProgramSample):
+    """Its tensors' axes are the loop's, outermost first."""
+
+    def __init__(
+        self,
+        program: Program,
+        generator: torch.Generator,
+        sizes: Sequence[int],
+        depth: int,
+        slices: int,
+    ) -> None:
+        self._shape, self._depth, self._slices = tuple(reversed(sizes)), depth, slices
+        self._result_shapes = {
+            Spread.FULL: self._shape,
+            Spread.BY_PIECE: (*self._shape[:-1], 1),
+            Spread.NONE: (*self._shape[:-depth], *[1] * depth),
+        }
+        super().__init__(program, generator, self._shape, self._strides)
+        self.addresses = [each._replace(strides=each.strides[::-1]) for each in self.addresses]
+        self.shapes = [
+            self._result_shapes[program.accesses[each.access].spread] for each in program.stores
+        ]
+        for index, store in enumerate(program.stores):
+            if slices > 1 and store.step in program.reductions:
+                self.shapes[index] = sizes[-1], slices, sizes[0]
+                strides = (1, sizes[0], *[0] * (depth - 2), slices * sizes[0])
+                self.addresses[store.access] = Address(0, strides)
+        steps = [store.step for store in program.stores]
+        self.judge = Judge(program, self.leaves, steps, generator, self._reduce)
+
+    def _strides(self, spread: Spread) -> Sequence[int]:
+        shape = self._result_shapes[spread]
+        return [0 if n == 1 else step for n, step in zip(shape, dense_strides(shape), strict=True)]
+
+    def _reduce(self, op: str, terms: Tensor, *centre: Tensor) -> Tensor:
+        terms = terms.expand(self._shape)
+        if self._slices == 1:
+            return reduce_in_torch(op, tuple(range(-self._depth, 0)), terms, *centre)
+        terms = terms.flatten(1, -2)
+        slices = (terms[:, first :: self._slices] for first in range(self._slices))
+        return torch.cat([reduce_in_torch(op, (1,), each) for each in slices], 1)
+
+
+def joint_self_test(
+    samples: Sequence[tuple[LoopSample, Callable[[Plan, Binding], None]]],
+) -> SelfTest:
+    """One launch for each sample."""
+    results = [(each, index) for each, _ in samples for index in range(len(each.shapes))]
+
+    def plan_self_test(plan: Plan, *metas: TensorMeta) -> list[TensorMeta]:
+        remaining, outputs = iter(metas), []
+        for sample, launch in samples:
+            own = [next(remaining) for _ in sample.inputs]
+            binding, stored = sample.bind(plan, own, list(map(math.prod, sample.shapes)))
+            launch(plan, binding)
+            outputs += stored
+        return outputs
+
+    def judge(output: int, result: Tensor) -> str | None:
+        sample, index = results[output]
+        shape = sample.shapes[index]
+        return sample.judge(index, result[: math.prod(shape)].view(shape))
+
+    inputs = [tensor for sample, _ in samples for tensor in sample.inputs.values()]
+    return SelfTest(inputs, plan_self_test, [each.judge.expected[i] for each, i in results], judge)

@@ -1,0 +1,107 @@
+"""mps_ops.fuse, and the classes that make a module's own forward run fused."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mps_ops.compiler.lowering.rules import Options
+from mps_ops.frontend.recordings import Recordings
+from mps_ops.frontend.tracing.placeholders import is_tracing
+
+Fusable = TypeVar("Fusable", bound=Callable[..., Any])
+
+_CONVERTED = Options(prefer_aten_until_tuned=True, save_matmuls=True, require_full_fusion=True)
+
+ORIGINAL_CLASSES: dict[type, type[torch.nn.Module]] = {}  # by the class that stands in for it
+_classes: dict[tuple[type, bool], type[torch.nn.Module]] = {}
+
+
+def fuse(function: Fusable) -> Fusable:
+    """Makes a function or a module of ordinary PyTorch run as the fewest kernels, on mps.
+
+    For a module, the result is a twin that shares all of its state. The original stays as it was.
+    """
+    if isinstance(function, torch.nn.Module):
+        original = ORIGINAL_CLASSES.get(type(function), type(function))
+        twin = object.__new__(fused_class(original, is_converted=False))
+        object.__setattr__(twin, "__dict__", vars(function))
+        return cast(Fusable, twin)
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"fuse takes a function or a torch.nn.Module, not {function!r}")
+    label = getattr(function, "__name__", "fuse")
+    recordings = Recordings(label, Options())
+    # As a method, it has recordings for each module. Their guards keep no module alive.
+    by_module = WeakIdKeyDictionary()
+
+    @functools.wraps(function)
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_tracing():
+            return function(*args, **kwargs)
+        if not args or not isinstance(args[0], torch.nn.Module):
+            return recordings.call((function,), args, kwargs)
+        if (own := by_module.get(args[0])) is None:
+            own = by_module[args[0]] = Recordings(label, Options())
+        return own.call((function, args[0]), args[1:], kwargs)
+
+    return cast(Fusable, fused)
+
+
+def recordings_attribute(is_converted: bool) -> str:
+    return "_mps_ops_converted" if is_converted else "_mps_ops_fused"
+
+
+def fused_class(original: type[torch.nn.Module], *, is_converted: bool) -> type[torch.nn.Module]:
+    if (original, is_converted) not in _classes:
+        _classes[original, is_converted] = _new_class(original, is_converted)
+    return _classes[original, is_converted]
+
+
+def _new_class(original: type[torch.nn.Module], is_converted: bool) -> type[torch.nn.Module]:
+    """A subclass of the same name."""
+    attribute = recordings_attribute(is_converted)
+
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_tracing():
+            return original.forward(self, *args, **kwargs)
+        state = vars(self)
+        recordings = state.get(attribute)
+        if recordings is None or recordings.owner != id(state):  # a shallow copy needs its own
+            recordings = state[attribute] = Recordings(
+                original.__name__, _CONVERTED if is_converted else Options(), id(state)
+            )
+        return recordings.call((original.forward, self), args, kwargs)
+
+    # Dynamo keeps its graphs, and its limit on them, for each code object.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, original.forward, updated=())
+
+    def reduce(self: torch.nn.Module, protocol: int) -> Any:
+        return new_fused_module, (original, is_converted), self.__getstate__()
+
+    names: dict[str, object] = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+    }
+    if becomes := getattr(original, "cls_to_become", None):  # a lazy module, at its first call
+        names["cls_to_become"] = fused_class(becomes, is_converted=is_converted)
+    made = types.new_class(
+        original.__name__,
+        (original,),
+        exec_body=lambda body: body.update(names, forward=forward, __reduce_ex__=reduce),
+    )
+    ORIGINAL_CLASSES[made] = original
+    return made
+
+
+def new_fused_module(original: type[torch.nn.Module], is_converted: bool) -> torch.nn.Module:
+    """Pickles name this, so its public path and its arguments must never change."""
+    return object.__new__(fused_class(original, is_converted=is_converted))
+
+
+new_fused_module.__module__ = "mps_ops.nn"
+new_fused_module.__name__ = new_fused_module.__qualname__ = "_new_fused_module"

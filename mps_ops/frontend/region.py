@@ -1,0 +1,192 @@
+"""A run of fusable calls. It is lowered and scheduled once for each signature of its arguments."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from mps_ops.compiler.compiled import Compiled
+from mps_ops.compiler.ir import autodiff
+from mps_ops.compiler.ir.nodes import Input, Node, Scalar, Unfusable, float_node
+from mps_ops.compiler.lowering import Lowering
+from mps_ops.compiler.lowering.rules import Options
+from mps_ops.compiler.trees import leaves, mapped
+from mps_ops.frontend.calls import Call, Ref, autocast_dtype, is_ours, node_for
+from mps_ops.frontend.saving import saved_by_eager
+from mps_ops.runtime import private_torch, tracing
+from mps_ops.runtime.bounded import Bounded
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+SIGNATURES_KEPT = 256
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+NO_SIGNATURE = (TypeError, RuntimeError)  # raised for an argument with no hash, or no strides
+
+Runner = Callable[[Sequence[Any]], Sequence[Any]]
+
+_shared: weakref.WeakValueDictionary[Any, "Region"] = weakref.WeakValueDictionary()
+
+
+def ambient_modes() -> tuple[Any, ...]:
+    return is_grad_enabled(), autocast_dtype(), torch.get_default_dtype()
+
+
+def signature_of(values: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a lowering depends on. Of a float, that is only that it is one."""
+    key: list[Any] = [ambient_modes()]
+    for each in values:
+        kind = type(each)
+        if kind in PLAIN_TENSORS:
+            key += each.shape, each.stride(), each.dtype, each.device, each.requires_grad
+        elif kind is float:
+            key.append(float)
+        else:
+            key += kind, None if isinstance(each, Tensor) else each
+    return tuple(key)
+
+
+class Region:
+    def __init__(self, calls: Sequence[Call], outputs: Sequence[Ref], options: Options) -> None:
+        """The slots count its arguments first, and then its calls."""
+        self._calls, self._outputs, self._options = calls, outputs, options
+        self._runners: Bounded[Any, Runner] = Bounded(SIGNATURES_KEPT)
+
+    @classmethod
+    def of(
+        cls, inputs: Sequence[Ref], calls: Sequence[Call], outputs: Sequence[Ref], options: Options
+    ) -> "Region":
+        """Equal layers of a model get the same one, and so are planned once."""
+        own = {
+            ref: Ref(slot) for slot, ref in enumerate([*inputs, *(each.result for each in calls)])
+        }
+        renumbered = []
+        for call in calls:
+            args, kwargs = mapped(Ref, own.__getitem__, (call.args, call.kwargs))
+            renumbered.append(call._replace(args=args, kwargs=kwargs, result=own[call.result]))
+        results = tuple(own[each] for each in outputs)
+        spelt = tuple((each.function, repr((each.args, each.kwargs))) for each in renumbered)
+        return _shared.setdefault(
+            (len(inputs), spelt, results, options), cls(renumbered, results, options)
+        )
+
+    def __call__(self, *values: Any) -> Sequence[Any]:
+        if private_torch.transform_is_active():
+            return self.on_aten(values, "torch.func or forward-mode AD is active")
+        return self.cached_runner(values)(values)
+
+    def cached_runner(self, values: Sequence[Any]) -> Runner:
+        """For all arguments of the same signature."""
+        try:
+            key = signature_of(values)
+            runner = self._runners.get(key)
+        except NO_SIGNATURE:
+            return lambda values: self.on_aten(values, "an argument has no strides, or no hash")
+        return runner or self._runners.put(key, self._new_runner(values))
+
+    def _new_runner(self, values: Sequence[Any]) -> Runner:
+        try:
+            return self._lower(values)
+        except Unfusable as unsupported_reason:
+            reason = str(unsupported_reason)
+            return lambda values: self.on_aten(values, reason)
+
+    def on_aten(self, values: Sequence[Any], reason: str) -> list[Any]:
+        """The report comes second, so that bad arguments get ATen's own error."""
+        known = list(values)
+        for call in self._calls:
+            args, kwargs = call.arguments(known)
+            known.append(call.function(*args, **kwargs))
+        if any(map(is_ours, values)):
+            tracing.report_fallback("fuse", reason)
+        return [known[each.slot] for each in self._outputs]
+
+    def _lower(self, values: Sequence[Any]) -> Runner:
+        known: list[Any] = []
+        floats: list[int] = []
+        for place, value in enumerate(values):
+            if isinstance(value, Tensor) and type(value) not in PLAIN_TENSORS:
+                raise Unfusable(f"a tensor is a {type(value).__name__}")
+            if isinstance(value, Tensor):
+                value = node_for(value, len(floats))
+            known.append(float_node(len(floats)) if type(value) is float else value)
+            floats += [place] * isinstance(known[-1], Scalar)
+        tensors = [place for place, each in enumerate(known) if isinstance(each, Input)]
+
+        lowering = Lowering(self._options, autocast_dtype())
+        lowered = []
+        for call in self._calls:
+            args, kwargs = mapped(Node, lowering.memory.current, call.arguments(known))
+            known.append(lowering.call(call.function, args, kwargs))
+            lowered.append((call, args, known[-1]))
+        results = mapped(
+            Node, lowering.memory.as_output, [known[each.slot] for each in self._outputs]
+        )
+        outputs = leaves(Node, results)
+        if not tensors or any(isinstance(each.base, Scalar) for each in outputs):
+            raise Unfusable("a result is on the CPU")
+        records = is_grad_enabled() and any(values[place].requires_grad for place in tensors)
+        needs = [records and values[place].requires_grad for place in tensors]
+        wanted = [known[place] for place in itertools.compress(tensors, needs)]
+        compiled = Compiled(
+            [known[place] for place in tensors],
+            outputs,
+            lowering.memory.updated_inputs,
+            save_matmuls=self._options.save_matmuls,
+            pinned=_pinned(lowered, wanted) if self._options.save_matmuls else None,
+        )
+        compiled.prepare(needs)
+        return self._runner(compiled, records, tensors, floats, results, len(values))
+
+    def _runner(
+        self,
+        compiled: Compiled,
+        records: bool,
+        tensors: list[int],
+        floats: list[int],
+        results: list[Any],
+        count: int,
+    ) -> Runner:
+        run = compiled if records else compiled.without_autograd()
+        is_flat = all(isinstance(each, Node) for each in results)
+        if is_flat and len(tensors) == count and not compiled.updated:
+            return run
+
+        def runner(values: Sequence[Any]) -> Sequence[Any]:
+            inputs = [values[place] for place in tensors]
+            for changed, other in itertools.product(compiled.updated, range(len(inputs))):
+                if changed != other and _may_overlap(inputs[changed], inputs[other]):
+                    return self.on_aten(
+                        values, "it updates a tensor that overlaps another argument"
+                    )
+            found = run(inputs, [float(values[place]) for place in floats])
+            remaining = iter(found)
+            return found if is_flat else mapped(Node, lambda _: next(remaining), results)
+
+        return runner
+
+
+def _pinned(lowered: Sequence[tuple[Call, Any, Any]], wanted: Sequence[Node]) -> set[Node]:
+    """Returns the tensors that eager code could not change before backward either."""
+    if not wanted:
+        return set()
+    live = autodiff.dependents(wanted, leaves(Node, [result for *_, result in lowered]))
+    return {
+        node.base
+        for call, args, result in lowered
+        if not call.may_change_tensors or call.name == "batch_norm"
+        for node in saved_by_eager(call.name, args, result, live)
+    }
+
+
+def _may_overlap(first: Tensor, second: Tensor) -> bool:
+    if not private_torch.shares_storage(first, second):
+        return False
+    (start, end), (other_start, other_end) = _bytes_of(first), _bytes_of(second)
+    return start < other_end and other_start < end
+
+
+def _bytes_of(tensor: Tensor) -> tuple[int, int]:
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start, start + TensorMeta.of(tensor).span * tensor.element_size()

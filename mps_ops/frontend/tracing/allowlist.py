@@ -1,0 +1,138 @@
+"""What a traced function may use as it is. Everything else reaches it only through a proxy."""
+
+import builtins
+import collections
+import contextlib
+import dis
+import enum
+import functools
+import itertools
+import logging
+import math
+import operator
+import types
+import warnings
+from typing import Any
+
+import numpy
+import torch
+
+from mps_ops.frontend.tracing.placeholders import is_tracing
+from mps_ops.runtime import private_torch
+
+_IMMUTABLE_TYPES = {
+    *(bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType),
+    *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(torch.finfo, torch.iinfo, types.NotImplementedType),
+}
+# The tracer notes the modes that these set.
+_MODES = (
+    torch.no_grad,
+    torch.enable_grad,
+    torch.set_grad_enabled,
+    torch.inference_mode,
+    torch.autocast,
+    contextlib.nullcontext,
+)
+_BUILTINS = """abs all any bool complex dict divmod enumerate filter float format frozenset getattr
+    hasattr int iter len list map max min next pow range repr reversed round set slice sorted str
+    sum tuple zip"""
+_PURE = (
+    *(getattr(builtins, name) for name in _BUILTINS.split()),
+    *(
+        value
+        for module in (math, operator, itertools)
+        for name, value in vars(module).items()
+        if callable(value) and not name.startswith("_")
+    ),
+    *(collections.OrderedDict, functools.partial, functools.reduce),
+    *(torch.Tensor, torch.nn.Parameter, *_IMMUTABLE_TYPES, *_MODES),
+    # What these return is the same whenever a trace is replayed.
+    *(torch.is_grad_enabled, torch.get_default_dtype, is_tracing),
+    *(torch.jit.is_scripting, torch.jit.is_tracing),  # type: ignore[attr-defined]
+    *(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting),
+)
+_PURE_IDS = set(map(id, _PURE))
+# Their functions do nothing but call operators, which the tracer sees.
+_OPERATOR_MODULES = {
+    "torch.functional",
+    "torch.nn.functional",
+    "mps_ops.functional",
+    "mps_ops.nn.modules",
+}
+_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype)
+_LOG_LEVELS = "debug", "info", "warning", "error"
+_MESSAGES = (
+    print,
+    warnings.warn,
+    *(getattr(owner, level) for owner in (logging, logging.Logger) for level in _LOG_LEVELS),
+)
+_MATCHES_BY_TYPE = {"MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"}
+
+
+def is_immutable(value: Any) -> bool:
+    kind = type(value)
+    if kind in _IMMUTABLE_TYPES or issubclass(kind, numpy.number | numpy.bool_):
+        return True
+    if kind is slice:
+        return is_immutable((value.start, value.stop, value.step))
+    if kind is frozenset or is_tuple_type(kind):
+        return all(map(is_immutable, value))
+    return issubclass(kind, enum.Enum) and _adds_no_code(kind) and is_immutable(value.value)
+
+
+def is_tuple_type(kind: type) -> bool:
+    """Named tuples count, unless they have methods, which would run unseen."""
+    is_named = hasattr(kind, "_fields") or hasattr(kind, "n_fields")
+    return kind is tuple or (issubclass(kind, tuple) and is_named and _adds_no_code(kind))
+
+
+@functools.lru_cache(maxsize=256)
+def _adds_no_code(kind: type) -> bool:
+    for member in (member for base in kind.__mro__ for member in vars(base).values()):
+        function = member.fget if type(member) is property else getattr(member, "__func__", member)
+        is_generated = _module_of(function) in ("", "enum", "collections")
+        if not is_generated and not _module_of(function).startswith("namedtuple_"):
+            return False
+    return True
+
+
+def _module_of(function: object) -> str:
+    """Unlike __module__, functools.wraps does not copy this. It is empty for all but functions."""
+    if not isinstance(function, types.FunctionType):
+        return ""
+    return str(function.__globals__.get("__name__", "?"))
+
+
+def is_pure(value: Any) -> bool:
+    """Whether using it has no effect, and reads no state, that the tracer does not see."""
+    if id(value) in _PURE_IDS or type(value) in _MODES or type(value) is numpy.ufunc:
+        return True
+    if isinstance(value, type):
+        return is_tuple_type(value) or issubclass(value, BaseException)
+    return _module_of(value) in _OPERATOR_MODULES or private_torch.is_operator(value)
+
+
+def is_query(function: object) -> bool:
+    """Whether a guard can stand for a call of it, by making that call again."""
+    return type(function) is _CACHED_FUNCTION or any(function is query for query in _QUERIES)
+
+
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def is_message(function: object) -> bool:
+    return any(function is known for known in _MESSAGES)
+
+
+@functools.lru_cache(maxsize=1024)
+def unsupported_statement(code: types.CodeType) -> str | None:
+    """Names a statement that could take another branch in a trace than on real values."""
+    counts = collections.Counter(instruction.opname for instruction in dis.get_instructions(code))
+    # From Python 3.11 every handler starts alike, whether it is a `try`'s or a `with`'s.
+    if counts["SETUP_FINALLY"] or counts["PUSH_EXC_INFO"] > counts["WITH_EXCEPT_START"]:
+        return "try"
+    if counts.keys() & _MATCHES_BY_TYPE:
+        return "match"
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return next(filter(None, map(unsupported_statement, inner)), None)

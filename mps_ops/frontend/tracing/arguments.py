@@ -1,0 +1,42 @@
+"""Takes the containers in a function's arguments or result apart, and puts them together again."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mps_ops.frontend.tracing import allowlist
+
+# None for a leaf; or a container's type, its keys if it has any, and its items' layouts.
+Layout = tuple[type, tuple[Any, ...] | None, tuple["Layout", ...]] | None
+
+
+def flatten(tree: object) -> tuple[list[Any], Layout]:
+    """Opens only plain containers. A class of the user's would not survive the round trip."""
+    leaves: list[Any] = []
+    return leaves, _layout_of(tree, leaves)
+
+
+def _layout_of(tree: Any, leaves: list[Any]) -> Layout:
+    kind = type(tree)
+    if kind in (dict, collections.OrderedDict) and all(map(allowlist.is_immutable, tree)):
+        return kind, tuple(tree), tuple([_layout_of(item, leaves) for item in tree.values()])
+    if kind is list or allowlist.is_tuple_type(kind):
+        return kind, None, tuple([_layout_of(item, leaves) for item in tree])
+    leaves.append(tree)
+    return None
+
+
+def unflatten(leaves: Iterable[Any], layout: Layout) -> Any:
+    return _filled(layout, iter(leaves))
+
+
+def _filled(layout: Layout, leaves: Iterator[Any]) -> Any:
+    if layout is None:
+        return next(leaves)
+    kind, keys, parts = layout
+    items = [_filled(part, leaves) for part in parts]
+    return sequence_of(kind, items) if keys is None else kind(zip(keys, items, strict=True))
+
+
+def sequence_of(kind: type, items: list[Any]) -> Any:
+    return kind(*items) if hasattr(kind, "_make") else kind(items)

@@ -1,0 +1,149 @@
+"""Traces a function once, in a sandbox, and makes sure that the record tells the whole story."""
+
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from mps_ops.compiler.lowering.rules import Options
+from mps_ops.frontend.calls import is_ours
+from mps_ops.frontend.script import Script
+from mps_ops.frontend.tracing import allowlist, arguments, tracer
+from mps_ops.frontend.tracing.guards import Guards
+from mps_ops.frontend.tracing.placeholders import (
+    DependsOnData,
+    Untraceable,
+    is_number,
+    tracing_threads,
+)
+from mps_ops.frontend.tracing.sandbox import Sandbox
+from mps_ops.frontend.tracing.side_effects import Effect
+
+
+class Inputs(NamedTuple):
+    """One call, taken apart."""
+
+    leaves: tuple[Any, ...]  # tensors and immutable values, with None where an object stood
+    layout: arguments.Layout  # of (args, kwargs), or None if the leaves are the args
+    roots: tuple[Any, ...]  # the function, and then those objects
+    places: tuple[int, ...]  # of the objects among the leaves; -1 for one that goes before them
+
+
+class Recording(NamedTuple):
+    script: Script  # it takes the leaves, the tensors that the guards fetch, and the constants
+    constants: list[Tensor]
+    rebuild: Callable[[Sequence[Any]], Any]  # from the script's outputs, what the function returns
+    reads_sizes: bool
+    reads_floats: bool
+    changes_modes: bool
+
+
+class Trace(NamedTuple):
+    recording: Recording | str  # or why there is none
+    guards: Guards
+    tensors: tuple[Tensor, ...]  # those that the guards fetch
+    effects: list[Effect]
+    spelling: str = ""  # equal for two traces that do the same
+
+
+def record(inputs: Inputs, options: Options) -> Trace:
+    """Makes the function's side effects happen once, if it may have any."""
+    trace = _trace(inputs, options)
+    for effect in trace.effects:
+        effect.apply()
+    # A count of its own traces would break the guards each time. It goes unguarded if a second
+    # trace shows that the result does not follow it.
+    counters = [effect.counter for effect in trace.effects if effect.counter]
+    if counters and _trace(inputs, options).spelling == trace.spelling:
+        for source in counters:
+            trace.guards.drop(source)
+    return trace
+
+
+def _trace(inputs: Inputs, options: Options) -> Trace:
+    recorder = tracer.Tracer(options, inputs.leaves)
+    sandbox = Sandbox(recorder, Guards(), allows_effects=not options.require_full_fusion)
+    known = recorder.state_tensors
+    try:
+        result = _run(sandbox, inputs)
+        effects = sandbox.effects.found()
+        if effects and options.require_full_fusion:
+            raise Untraceable("it stores something outside itself")
+        if not any(map(is_ours, (*inputs.leaves, *known))):
+            raise Untraceable("it has no tensor on the GPU")
+        recording, spelling = _recording_of(result, recorder, options)
+        return Trace(recording, sandbox.guards, tuple(known), effects, spelling)
+    except Untraceable as error:
+        reason = str(error)
+    except Exception as error:
+        is_on_the_gpu = any(map(is_ours, (*inputs.leaves, *known)))
+        if isinstance(error, DependsOnData) and is_on_the_gpu and not options.require_full_fusion:
+            raise
+        reason = f"tracing it raised {type(error).__name__}: {error}"
+    finally:
+        tensors = tuple(known)
+        sandbox.close()
+        recorder.close()
+    return Trace(reason, sandbox.guards, tensors, [])
+
+
+def _run(sandbox: Sandbox, inputs: Inputs) -> Any:
+    recorder, leaves, first = sandbox.tracer, list(sandbox.tracer.arguments()), []
+    modes = tracer.modes()
+    tracing_threads.add(threading.get_ident())
+    try:
+        with recorder:
+            function, *objects = (
+                sandbox.wrap(root, f"roots[{index}]") for index, root in enumerate(inputs.roots)
+            )
+            for place, wrapped in zip(inputs.places, objects, strict=True):
+                if place < 0:
+                    first.append(wrapped)
+                else:
+                    leaves[place] = wrapped
+            given = inputs.layout and arguments.unflatten(leaves, inputs.layout)
+            args, kwargs = given or (leaves, {})
+            before = arguments.flatten((args, kwargs))
+            result = function(*first, *args, **kwargs)
+        recorder.note_modes()
+    finally:
+        tracing_threads.discard(threading.get_ident())
+        tracer.set_modes(*modes)
+    after = arguments.flatten((args, kwargs))
+    if after[1] != before[1] or not all(map(operator.is_, after[0], before[0])):
+        raise Untraceable("it changes a list or a dictionary that it is given")
+    return result
+
+
+def _recording_of(result: Any, recorder: tracer.Tracer, options: Options) -> tuple[Recording, str]:
+    values, layout = arguments.flatten(result)
+    places = [i for i, value in enumerate(values) if _is_traced(value)]
+    fixed = [None if _is_traced(value) else value for value in values]
+    if not all(map(allowlist.is_immutable, fixed)):
+        raise Untraceable("it returns an object that is no tensor, number or plain container")
+    if recorder.formats_a_tensor and any(type(value) is str for value in fixed):
+        raise Untraceable("it may return the text of a tensor")
+    differentiable = (isinstance(values[i], Tensor) and values[i].requires_grad for i in places)
+    if options.require_full_fusion and sum(differentiable) > 1:
+        raise Untraceable("its results would share one node of autograd's graph")
+    outputs = [recorder.ref_of(values[i]) for i in places]
+    script = Script(recorder.inputs, recorder.calls, outputs, options)
+
+    def rebuild(found: Sequence[Any]) -> Any:
+        filled = dict(zip(places, found, strict=True))
+        return arguments.unflatten((filled.get(i, value) for i, value in enumerate(fixed)), layout)
+
+    is_flat = type(result) is tuple and all(map(_is_traced, result))
+    shortcut = _first if _is_traced(result) else tuple if is_flat else rebuild
+    flags = recorder.reads_sizes, recorder.reads_floats, recorder.changes_modes
+    spelling = repr((recorder.calls, outputs, fixed, layout, list(map(id, recorder.constants))))
+    return Recording(script, recorder.constants, shortcut, *flags), spelling
+
+
+def _is_traced(value: object) -> bool:
+    return issubclass(type(value), Tensor) or is_number(value)
+
+
+_first = operator.itemgetter(0)

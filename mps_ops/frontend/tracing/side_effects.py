@@ -1,0 +1,99 @@
+"""A traced function writes only to copies. This finds the writes, and can make them for real."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from mps_ops.frontend.tracing import allowlist, arguments
+from mps_ops.frontend.tracing.guards import MISSING, Source, is_same
+from mps_ops.frontend.tracing.placeholders import Untraceable
+
+_STORES = "it stores something outside itself"
+
+
+class Effect(NamedTuple):
+    apply: Callable[[], object]
+    counter: Source | None = None  # the guard that it breaks, if it only moves a number on
+
+
+class SideEffects:
+    def __init__(self) -> None:
+        self._finders: list[Callable[[], Iterator[Effect]]] = []
+        self._messages: list[Effect] = []
+
+    def watch_container(self, real: Any, copy: Any, source_of: Callable[[Any], Source]) -> None:
+        """`source_of` gives the source of an item by its key, and of the length for MISSING."""
+        finder = functools.partial(_container_effects, real, copy.copy(), copy, source_of)
+        self._finders.append(finder)
+
+    def watch_cell(self, real: Any, copy: Any, source: Source) -> None:
+        before = copy.cell_contents
+
+        def effects() -> Iterator[Effect]:
+            store = functools.partial(setattr, real, "cell_contents")
+            return _write(store, before, copy.cell_contents, source)
+
+        self._finders.append(effects)
+
+    def watch_globals(
+        self, real: dict[str, Any], copy: dict[str, Any], source_of: Callable[[str], Source]
+    ) -> None:
+        """The copy holds only what has been assigned, and what Python itself keeps there."""
+
+        def effects() -> Iterator[Effect]:
+            for name in (name for name in copy if not name.startswith("__")):
+                store = functools.partial(operator.setitem, real, name)
+                yield from _write(store, real.get(name, MISSING), copy[name], source_of(name))
+                if name in real and is_same(copy[name], real[name]):
+                    yield Effect(functools.partial(store, copy[name]))  # no guard may have read it
+
+        self._finders.append(effects)
+
+    def add_message(self, send: Callable[[], object]) -> None:
+        self._messages.append(Effect(send))
+
+    def found(self) -> list[Effect]:
+        """Raises Untraceable at a write that cannot be made for real."""
+        return [*(effect for finder in self._finders for effect in finder()), *self._messages]
+
+    def clear(self) -> None:
+        self._finders.clear()
+        self._messages.clear()
+
+
+def _container_effects(
+    real: Any, before: Any, after: Any, source_of: Callable[[Any], Source]
+) -> Iterator[Effect]:
+    """Item by item, so that what other threads have written meanwhile stays."""
+    if isinstance(after, set):
+        if before - after or not all(map(allowlist.is_immutable, after)):
+            raise Untraceable(_STORES)
+        yield from (Effect(functools.partial(real.add, item)) for item in after - before)
+        return
+    old, new = (
+        part if isinstance(part, dict) else dict(enumerate(part)) for part in (before, after)
+    )
+    if list(new)[: len(old)] != list(old) or not all(map(allowlist.is_immutable, new)):
+        raise Untraceable(_STORES)
+    for key, value in new.items():
+        if isinstance(after, list) and key not in old:
+            yield from _write(real.append, None, value, source_of(MISSING), is_appended=True)
+        else:
+            store = functools.partial(operator.setitem, real, key)
+            yield from _write(store, old.get(key, MISSING), value, source_of(key))
+
+
+def _write(
+    store: Callable[[Any], object], old: Any, new: Any, source: Source, is_appended: bool = False
+) -> Iterator[Effect]:
+    if new is old and not is_appended:
+        return
+    values, _ = arguments.flatten(new)
+    # A tensor that is no placeholder was made out of no input, and is real.
+    if not all(type(value) is Tensor or allowlist.is_immutable(value) for value in values):
+        raise Untraceable(_STORES)
+    is_count = is_appended or (type(old) in (int, float) and type(new) is type(old))
+    yield Effect(functools.partial(store, new), source if is_count else None)

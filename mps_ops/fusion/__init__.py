@@ -1,1 +1,0 @@
-"""Private. The fusion engine: docs/architecture.md follows a function through it."""

@@ -1,0 +1,109 @@
+"""Each rule against PyTorch's own samples of its function: values, dtypes, layouts and gradients.
+
+Thousands of kernels would take too long, so groups are planned here, and then evaluated as in a
+fallback. The other tests execute them.
+"""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import mps_ops
+from mps_ops.compiler.lowering.rules import RULES
+from mps_ops.compiler.scheduling import schedule
+from mps_ops.runtime.device import required_device
+from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+_SAMPLES = 5
+
+
+def planned_and_evaluated(number, tensors, floats):
+    schedule.plan_group(
+        Plan(required_device(), len(tensors)), number, list(map(TensorMeta.of, tensors)), floats
+    )
+    return torch.ops.mps_ops._stock_fused(number, tensors, floats)
+
+
+def samples(dtype):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    names = {rule.name for rule in RULES.values()}
+    for info in op_db:
+        is_ours = info.name.rpartition(".")[2] in names and not info.name.startswith("masked.")
+        if is_ours and dtype in info.dtypes and info.name != "nn.functional.dropout":
+            for sample in list(info.sample_inputs("cpu", dtype))[:_SAMPLES]:
+                arguments = (sample.input, *sample.args), sample.kwargs
+                if all(map(suits_mps, tree_leaves(arguments))) and "device" not in sample.kwargs:
+                    yield info, arguments
+
+
+def suits_mps(value):
+    if isinstance(value, torch.Tensor):
+        return (
+            value.layout == torch.strided and value.dtype != torch.float64 and value.numel() < 1e5
+        )
+    return value is not torch.float64
+
+
+def run(info, arguments, device, trains):
+    """Its results, then the gradients of a fixed mixture of them."""
+
+    def moved(tensor):
+        return (
+            tensor.detach().clone().to(device).requires_grad_(trains and tensor.is_floating_point())
+        )
+
+    args, kwargs = tree_map_only(torch.Tensor, moved, arguments)
+    inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+
+    def function(*tensors):
+        remaining = iter(tensors)
+        given, named = tree_map_only(torch.Tensor, lambda _: next(remaining), arguments)
+        return info.op(*given, **named)
+
+    results = [
+        each
+        for each in tree_leaves(mps_ops.fuse(function)(*inputs))
+        if isinstance(each, torch.Tensor)
+    ]
+    terms = [
+        (each * torch.arange(each.numel()).cos().view(each.shape).to(each)).sum()
+        for each in results
+        if each.requires_grad
+    ]
+    wanted = [each for each in inputs if each.requires_grad]
+    return results, torch.autograd.grad(sum(terms), wanted, materialize_grads=True) if terms else ()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_opinfo_samples(dtype, fallbacks_allowed):
+    fused = 0
+    with schedule.retargeted("mps", planned_and_evaluated):
+        for info, arguments in samples(dtype):
+            trains = info.supports_autograd and "batch_norm" not in info.name
+            expected = run(info, arguments, "cpu", trains)
+            with mps_ops.trace() as trace:
+                actual = run(info, arguments, "mps", trains)
+            fused += not trace.fallbacks
+            options = {"rtol": 1e-3, "atol": 1e-3, "equal_nan": True, "check_device": False}
+            torch.testing.assert_close(actual, expected, **options, msg=f"{info.name}: {{}}".format)
+    assert fused > (600 if dtype == torch.float32 else 300)
+
+
+def test_autocast_gives_stocks_dtypes(fallbacks_allowed):
+    seen, wrong = set(), set()
+    with schedule.retargeted("mps", planned_and_evaluated), torch.autocast("mps", torch.bfloat16):
+        for info, arguments in samples(torch.bfloat16):
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to("mps"), arguments)
+            expected = [
+                each.dtype
+                for each in tree_leaves(info.op(*args, **kwargs))
+                if isinstance(each, torch.Tensor)
+            ]
+            seen.update(expected)
+            if [each.dtype for each in run(info, arguments, "mps", trains=False)[0]] != expected:
+                wrong.add(info.name)
+    assert not wrong
+    assert {torch.float32, torch.bfloat16} <= seen
