@@ -65,7 +65,7 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
         f"  float scalars[{max(program.scalar_count, 1)}];",
         "};",
         "",
-        f"#define PROGRAM_BUFFERS {', '.join([*pointers, 'constant ProgramParams& operands'])}",
+        f"#define PROGRAM_BUFFERS {', '.join([*pointers, 'constant Operands& operands'])}",
         f"#define PROGRAM_OPERANDS {', '.join([*names, '&operands'])}",
         "",
         "struct Program {",
