@@ -1,1 +1,1 @@
-"""Private. From the files in kernels/ to the text and the bytes that a launch needs."""
+"""This private package builds each kernel's Metal source and packs its parameters."""

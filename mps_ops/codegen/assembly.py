@@ -20,7 +20,7 @@ _WORD = re.compile(r"\w+", re.ASCII)
 
 
 def assemble(file: str, program: str = "", /, **macros: str | int) -> str:
-    """`program` is the text of program.h, which is generated and so no file."""
+    """Returns the shader's source. `program` is the generated text that stands for program.h."""
     body = with_includes(file).replace(_PROGRAM_INCLUDE, f'#line 1 "program.h"\n{program}')
     # System headers go first, where our macros cannot reach into them.
     lines = _SYSTEM_INCLUDE.findall(body)
@@ -34,7 +34,7 @@ def assemble(file: str, program: str = "", /, **macros: str | int) -> str:
 
 @functools.cache
 def with_includes(file: str) -> str:
-    """The file with our headers pasted in. #line keeps errors pointing into kernels/."""
+    """Returns the file with our headers inlined. #line keeps errors pointing into kernels/."""
     return "\n".join(_paste(file, set()))
 
 

@@ -1,16 +1,16 @@
-"""Every operation on single elements that a generated program can do: in Metal, and in PyTorch."""
+"""Defines each operation of a generated program twice: in Metal, and as a PyTorch reference."""
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mps_ops.codegen.assembly import METAL_TYPES
 
-# How each dtype lies in a buffer. A program computes in three kinds alone: float, long and bool.
+# These are the buffers' element types. Programs compute in only three kinds: float, long and bool.
 STORED_AS = {
     **METAL_TYPES,
     torch.bool: "uchar",
@@ -32,8 +32,8 @@ def is_16_bit(dtype: torch.dtype) -> bool:
 
 class Operation(NamedTuple):
     metal: str  # with {0}, {1} and {2} for its arguments
-    reference: Callable[..., Any]
-    jumps: bool = False  # whether one ulp in an argument can change the result by much
+    reference: Callable[..., Tensor]
+    jumps: bool = False  # It is discontinuous: one ulp in an argument can change the result a lot.
 
 
 def _logistic_slope(x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def _logistic_slope(x: Tensor) -> Tensor:
 
 
 def _cast_to(dtype: torch.dtype) -> Operation:
-    """A float result is in float32 again."""
+    """Returns the cast to `dtype`. A float is rounded, then widened to float32 again."""
 
     def reference(x: Tensor) -> Tensor:
         return x.to(dtype).float() if dtype.is_floating_point else x.to(dtype)
@@ -102,7 +102,7 @@ OPERATIONS = {
     "erfc": Operation("error_function_complement({0})", torch.erfc),
     "expm1": Operation("exp_minus_one({0})", torch.expm1),
     "log1p": Operation("log_one_plus({0})", torch.log1p),
-    # For an argument that is at most 0, where the error grows only as the result vanishes.
+    # This is exp for arguments of at most 0, where fast::exp errs only as the result vanishes.
     "decay": Operation("fast::exp({0})", torch.exp),
     "sigmoid": Operation("logistic({0})", torch.sigmoid),
     "sigmoid_slope": Operation("logistic_slope({0})", _logistic_slope),
@@ -119,13 +119,13 @@ OPERATIONS = {
 
 
 class Reduction(NamedTuple):
-    reducer: str  # of one thread's terms, in kernels/loops/reducers.h
-    combine: str  # of the threads' results
-    reference: Callable[..., Tensor]  # (terms, axes, keepdim)
+    reducer: str  # reduces one thread's terms; see kernels/loops/reducers.h
+    combine: str  # combines the threads' results
+    reference: Callable[..., Tensor]  # takes (terms, axes, keepdim)
 
 
-# The last two sum the terms' distances from a second argument: as they are, and squared. With no
-# second argument they give the terms' mean, and the squared distances from that.
+# With a centre c as second argument, "offset" is sum(x - c) and "deviation" is sum((x - c)^2).
+# Without one, they are mean(x) and sum((x - mean(x))^2). "peak" is a max that skips NaNs.
 REDUCTIONS = {
     "sum": Reduction("Fold<Sum>", "Sum", torch.sum),
     "max": Reduction("Fold<Max>", "Max", torch.amax),

@@ -15,7 +15,7 @@ def pack(file: str, struct: str, **fields: Any) -> bytes:
 
 
 def fill(file: str, struct: str, **fields: Any) -> Any:
-    """A nested struct or an array may be a tuple. A field that is left out is zero."""
+    """Returns a ctypes struct. Nested structs and arrays may be tuples. Missing fields are 0."""
     layout = _layout(file, struct)
     if unknown := [name for name in fields if not hasattr(layout, name)]:
         raise TypeError(f"{struct} has no field {unknown[0]}")
@@ -23,8 +23,8 @@ def fill(file: str, struct: str, **fields: Any) -> Any:
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """The struct Divisor of kernels/divisor.h, by Granlund and Montgomery's method."""
-    by = max(value, 1)  # an empty axis is never walked
+    """Returns the fields of Divisor in kernels/divisor.h, by Granlund and Montgomery's method."""
+    by = max(value, 1)  # Nothing is divided by the size of an empty axis.
     shift = (by - 1).bit_length()
     return value, 2**32 * (2**shift - by) // by + 1, shift
 

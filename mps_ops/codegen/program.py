@@ -1,4 +1,4 @@
-"""A generated program: what one kernel computes for each element. It holds no size or scalar."""
+"""Defines the SSA program that a generated kernel runs for each element. It holds no sizes."""
 
 import enum
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from mps_ops.codegen.operations import OPERATIONS, REDUCTIONS
 
 
 class Spread(enum.Enum):
-    """How an access changes among the elements of one thread."""
+    """Says how an access's offset varies among the elements of one thread."""
 
     NONE = enum.auto()
     BY_PIECE = enum.auto()  # not along the innermost axis; in an epilogue, along that one alone
@@ -17,56 +17,61 @@ class Spread(enum.Enum):
 
 
 class Access(NamedTuple):
-    """An offset that is a linear function of the place in the loop."""
+    """An access is an offset that is a linear function of the loop indices."""
 
     buffer: int | None  # None for a guard, or a position
     spread: Spread = Spread.FULL
 
 
 class Instruction(NamedTuple):
-    """One of OPERATIONS or REDUCTIONS, or a leaf:
+    """An instruction is one of OPERATIONS or REDUCTIONS, or one of these leaves:
 
-    load      access `detail`; or else its buffer's start, unless its arguments, the guards, hold
-    guard     whether access `detail` is under its limit
-    position  access `detail` itself
-    scalar    the run-time number `detail`
-    literal   the number that `detail` spells
-    product   in an epilogue, the finished sum
+    load         reads access `detail` if its arguments, the guards, hold; otherwise element 0
+    guard        tests whether the offset of access `detail` is under its limit
+    position     gives the offset of access `detail`
+    scalar       gives the run-time scalar number `detail`
+    literal      gives the constant that `detail` spells
+    accumulator  gives the result of the matmul or convolution, in an epilogue
     """
 
     op: str
     kind: str  # "float", "long" or "bool"
-    arguments: tuple[int, ...] = ()  # earlier steps
+    arguments: tuple[int, ...] = ()  # indices of earlier instructions
     detail: int | str = 0
 
 
 class Store(NamedTuple):
     access: int
-    step: int
+    instruction: int
 
 
 class Program(NamedTuple):
     buffers: tuple[torch.dtype, ...]
     accesses: tuple[Access, ...]
-    steps: tuple[Instruction, ...]
+    instructions: tuple[Instruction, ...]
     stores: tuple[Store, ...]
-    result: int | None = None  # in an epilogue, the step that replaces the sum
+    result: int | None = None  # the instruction whose value an epilogue returns
+
+    @property
+    def ops(self) -> list[str]:
+        return [instruction.op for instruction in self.instructions]
 
     @property
     def scalar_count(self) -> int:
-        return sum(step.op == "scalar" for step in self.steps)
+        return self.ops.count("scalar")
 
     @property
     def reductions(self) -> list[int]:
-        return [index for index, step in enumerate(self.steps) if step.op in REDUCTIONS]
+        return [index for index, op in enumerate(self.ops) if op in REDUCTIONS]
 
     @property
     def computed(self) -> list[str]:
-        return [step.op for step in self.steps if step.op in OPERATIONS or step.op in REDUCTIONS]
+        return [op for op in self.ops if op in OPERATIONS or op in REDUCTIONS]
 
     @property
     def read_buffers(self) -> set[int | None]:
-        return {self.accesses[int(step.detail)].buffer for step in self.steps if step.op == "load"}
+        loads = (int(detail) for op, _, _, detail in self.instructions if op == "load")
+        return {self.accesses[access].buffer for access in loads}
 
     @property
     def written_buffers(self) -> set[int | None]:

@@ -1,10 +1,11 @@
-"""Writes a Program as Metal. kernels/loops/ and epilogue.h include it as program.h.
+"""Renders a Program as Metal, which kernels/loops/ and epilogue.h include as program.h.
 
-Every name in the text is ours, and every number is a literal's repr: nothing of a user's gets in.
+Every name in the text is ours and every number is a float's repr, so no user's string gets in.
 """
 
 import functools
 import hashlib
+import json
 import math
 from collections.abc import Iterable, Iterator
 
@@ -15,37 +16,39 @@ _OPERATIONS_IN_A_NAME = 4
 
 
 def name_of(program: Program) -> str:
-    """Its last few operations, and a digest."""
+    """Returns the program's part of a kernel name: its last few operations and a digest."""
     last = list(dict.fromkeys(reversed(program.computed)))[:_OPERATIONS_IN_A_NAME]
-    digest = hashlib.sha256(repr(program).encode()).hexdigest()[:8]
+    # JSON holds only the values, so renaming a class or a field renames no kernel.
+    text = json.dumps(program, default=lambda v: v.value if isinstance(v, Spread) else str(v))
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
     return "_".join([*reversed(last or ["copy"]), digest])
 
 
 @functools.lru_cache(maxsize=256)
 def for_epilogue(program: Program) -> str:
     def offset(access: int) -> str:
-        varies = _spelt(program.accesses[access].spread is Spread.FULL)
-        return f"place.template offset<{varies}>(operands->accesses[{access}])"
+        return f"place.template offset<{_varies(program, access)}>(operands->accesses[{access}])"
 
     body = []
-    for index, step in enumerate(program.steps):
-        if step.op == "load":
-            access = int(step.detail)
-            value = f"{step.kind}({_buffer(program, access)}[{offset(access)}])"
+    for index, instruction in enumerate(program.instructions):
+        op, kind, arguments, detail = instruction
+        if op == "load":
+            value = f"{kind}({_buffer(program, int(detail))}[{offset(int(detail))}])"
+        elif op == "accumulator":
+            value = "sum"
         else:
-            names = (f"v{each}" for each in step.arguments)
-            value = "sum" if step.op == "product" else _expression(step, names)
-        body.append(f"const {step.kind} v{index} = {value};")
-    for access, step_index in program.stores:
+            value = _expression(instruction, (f"v{argument}" for argument in arguments))
+        body.append(f"const {kind} v{index} = {value};")
+    for access, index in program.stores:
         target = f"{_buffer(program, access)}, operands->accesses[{access}]"
-        body.append(f"place.write(v{step_index}, {target});")
+        body.append(f"place.write(v{index}, {target});")
     body.append(f"return v{program.result};")
     return _header(program, "float run(float sum, Where place)", body)
 
 
 @functools.lru_cache(maxsize=256)
 def for_loop(program: Program, walk: str) -> str:
-    """`walk` names the file in kernels/loops/."""
+    """Returns program.h for the kernel in kernels/loops/ that `walk` names."""
     return _header(program, "void run(thread Where& walk)", _LoopBody(program, walk).lines())
 
 
@@ -81,14 +84,15 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
     return "\n".join(lines)
 
 
-def _expression(step: Instruction, arguments: Iterable[str]) -> str:
-    if step.op == "scalar":
-        return f"operands->scalars[{step.detail}]"
-    if step.op != "literal":
-        return OPERATIONS[step.op].metal.format(*arguments)
-    value = float(step.detail)
+def _expression(instruction: Instruction, arguments: Iterable[str]) -> str:
+    op, kind, _, detail = instruction
+    if op == "scalar":
+        return f"operands->scalars[{detail}]"
+    if op != "literal":
+        return OPERATIONS[op].metal.format(*arguments)
+    value = float(detail)
     if math.isfinite(value):
-        return f"{value!r}f" if step.kind == "float" else f"{step.kind}({int(value)})"
+        return f"{value!r}f" if kind == "float" else f"{kind}({int(value)})"
     return "NAN" if math.isnan(value) else "-" * (value < 0) + "INFINITY"
 
 
@@ -96,8 +100,8 @@ def _buffer(program: Program, access: int) -> str:
     return f"buffer{program.accesses[access].buffer}"
 
 
-def _spelt(flag: bool) -> str:
-    return "true" if flag else "false"
+def _varies(program: Program, access: int) -> str:
+    return "true" if program.accesses[access].spread is Spread.FULL else "false"
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
@@ -108,136 +112,130 @@ def _block(head: str, lines: Iterable[str]) -> list[str]:
     return [f"{head} {{", *_indented(lines), "}"]
 
 
-def _steps_for_each_row(program: Program) -> set[int]:
-    """The steps that have one value for all of a thread's elements."""
+def _loop_invariants(program: Program) -> set[int]:
+    """Returns the instructions that have one value for all of a thread's elements."""
     found: set[int] = set()
-    for index, step in enumerate(program.steps):
-        is_one = found.issuperset(step.arguments)
-        if step.op in ("load", "guard", "position"):
-            is_one &= program.accesses[int(step.detail)].spread is Spread.NONE
-        if is_one or step.op in REDUCTIONS:
+    for index, (op, _, arguments, detail) in enumerate(program.instructions):
+        is_invariant = found.issuperset(arguments)
+        if op in ("load", "guard", "position"):
+            is_invariant &= program.accesses[int(detail)].spread is Spread.NONE
+        if is_invariant or op in REDUCTIONS:
             found.add(index)
     return found
 
 
 class _LoopBody:
-    """A pass through the row for each reduction that waits for another, and one for the stores."""
+    """Renders a pass over the row for each level of dependent reductions, and one for stores."""
 
     def __init__(self, program: Program, walk: str) -> None:
-        self._program, self._steps, self._walk = program, program.steps, walk
-        self._once = _steps_for_each_row(program)
-        self._held: set[int] = set()
-        self._ready: list[int] = []  # how many passes must have ended before each step is known
-        for step in program.steps:
-            ready = [self._ready[each] for each in step.arguments]
-            if step.op in REDUCTIONS:
-                ready[0] += 1
-            self._ready.append(max(ready, default=0))
+        self._program, self._code, self._walk = program, program.instructions, walk
+        self._invariant = _loop_invariants(program)
+        self._loaded: set[int] = set()
+        self._level: list[int] = []  # how many passes must end before each value is known
+        for op, _, arguments, _ in self._code:
+            levels = [self._level[argument] for argument in arguments]
+            if op in REDUCTIONS:
+                levels[0] += 1
+            self._level.append(max(levels, default=0))
 
     def lines(self) -> Iterator[str]:
-        program, ready = self._program, self._ready
-        reduced = {self._steps_pass(each) for each in program.reductions}
-        once = [each for each in program.stores if self._is_for_the_row(each)]
-        stores = [each for each in program.stores if each not in once]
-        last = max([*reduced, *(ready[each.step] for each in stores)], default=0)
-        for number in range(max(ready) + 1):
-            for index in sorted(self._once):
-                if ready[index] == number:
-                    yield from self._for_the_row(index)
-            reductions = [each for each in program.reductions if self._steps_pass(each) == number]
-            if reductions or (stores and number == last):
-                yield from self._pass(reductions, stores if number == last else [])
-        for access, index in once:
+        program, levels = self._program, self._level
+        pass_of = {index: levels[self._code[index].arguments[0]] for index in program.reductions}
+        row_stores = [store for store in program.stores if self._is_once_per_row(store)]
+        stores = [store for store in program.stores if store not in row_stores]
+        last = max([*pass_of.values(), *(levels[index] for _, index in stores)], default=0)
+        for level in range(max(levels) + 1):
+            for index in sorted(self._invariant):
+                if levels[index] == level:
+                    yield from self._per_row(index)
+            reductions = [index for index in pass_of if pass_of[index] == level]
+            if reductions or (stores and level == last):
+                yield from self._pass(reductions, stores if level == last else [])
+        for access, index in row_stores:
             method, name = ("write_slice", "r") if self._walk == "columns" else ("write_once", "v")
             yield f"walk.{method}({name}{index}, {_buffer(program, access)}, {access});"
 
-    def _steps_pass(self, reduction: int) -> int:
-        return self._ready[self._steps[reduction].arguments[0]]
-
-    def _is_for_the_row(self, store: Store) -> bool:
+    def _is_once_per_row(self, store: Store) -> bool:
         if self._walk == "columns":
-            return self._steps[store.step].op in REDUCTIONS
+            return self._code[store.instruction].op in REDUCTIONS
         return self._program.accesses[store.access].spread is Spread.NONE
 
-    def _for_the_row(self, index: int) -> Iterator[str]:
-        step = self._steps[index]
-        if step.op == "load":
-            buffer = _buffer(self._program, int(step.detail))
-            value = f"{step.kind}(walk.share.read_once({buffer}, {step.detail}))"
-            if step.arguments:
-                value = f"{' && '.join(map(self._name, step.arguments))} ? {value} : {step.kind}(0)"
-        elif step.op == "guard":
-            value = f"walk.share.starts[{step.detail}] < operands->accesses[{step.detail}].limit"
-        elif step.op == "position":
-            value = f"float(walk.share.starts[{step.detail}])"
-        elif step.op not in REDUCTIONS:
-            value = _expression(step, map(self._name, step.arguments))
+    def _per_row(self, index: int) -> Iterator[str]:
+        op, kind, arguments, detail = self._code[index]
+        if op == "load":
+            value = f"{kind}(walk.share.read_once({_buffer(self._program, int(detail))}, {detail}))"
+            if arguments:
+                value = f"{' && '.join(map(self._name, arguments))} ? {value} : {kind}(0)"
+        elif op == "guard":
+            value = f"walk.share.starts[{detail}] < operands->accesses[{detail}].limit"
+        elif op == "position":
+            value = f"float(walk.share.starts[{detail}])"
+        elif op not in REDUCTIONS:
+            value = _expression(self._code[index], map(self._name, arguments))
         elif self._walk == "columns":
             return
         else:
-            own = f"about(v{step.arguments[1]})" if step.arguments[1:] else "value"
-            combine, number = REDUCTIONS[step.op].combine, self._program.reductions.index(index)
-            value = f"walk.template across_row<{combine}>(r{index}.{own}, {number})"
-        yield f"const {step.kind} v{index} = {value};"
+            partial = f"about(v{arguments[1]})" if arguments[1:] else "value"
+            combine, number = REDUCTIONS[op].combine, self._program.reductions.index(index)
+            value = f"walk.template across_row<{combine}>(r{index}.{partial}, {number})"
+        yield f"const {kind} v{index} = {value};"
 
     def _pass(self, reductions: list[int], stores: list[Store]) -> Iterator[str]:
-        terms = [self._steps[each].arguments[0] for each in reductions]
-        results = list(dict.fromkeys([*terms, *(each.step for each in stores)]))
+        code = self._code
+        terms = [code[index].arguments[0] for index in reductions]
+        results = list(dict.fromkeys([*terms, *(store.instruction for store in stores)]))
         needed = self._needed_for(results)
-        loads = [each for each in needed if self._steps[each].op == "load"]
-        fresh = [each for each in loads if each not in self._held]
-        self._held.update(fresh)
-        for index in fresh:
-            yield f"Items<{self._steps[index].kind}> v{index};"
+        loads = [index for index in needed if code[index].op == "load"]
+        first_loads = [index for index in loads if index not in self._loaded]
+        self._loaded.update(first_loads)
+        for index in first_loads:
+            yield f"Items<{code[index].kind}> v{index};"
         for index in reductions:
-            reducer = REDUCTIONS[self._steps[index].op].reducer
+            reducer = REDUCTIONS[code[index].op].reducer
             yield f"{reducer} r{index}{'[Where::COLUMNS]' * (self._walk == 'columns')};"
 
-        guards = [each for each in needed if self._steps[each].op == "guard"]
-        body = [f"const Mask v{i} = walk.share.within({self._steps[i].detail});" for i in guards]
-        body += map(self._read, fresh)
-        if again := [each for each in loads if each not in fresh]:
-            body += _block("if (Where::READS_AGAIN)", map(self._read, again))
-        body += (f"Items<{self._steps[each].kind}> out{each};" for each in results)
-        arithmetic = [self._for_an_item(each) for each in needed if each not in (*loads, *guards)]
-        arithmetic += (f"out{each}.at[i] = {self._name(each)};" for each in results)
+        guards = [index for index in needed if code[index].op == "guard"]
+        body = [f"const Mask v{i} = walk.share.within({code[i].detail});" for i in guards]
+        body += map(self._read, first_loads)
+        if reloads := [index for index in loads if index not in first_loads]:
+            body += _block("if (Where::READS_AGAIN)", map(self._read, reloads))
+        body += (f"Items<{code[index].kind}> out{index};" for index in results)
+        arithmetic = [self._per_item(index) for index in needed if index not in (*loads, *guards)]
+        arithmetic += (f"out{index}.at[i] = {self._name(index)};" for index in results)
         body += ["UNROLL", *_block("for (int i = 0; i < Where::Own::OWN_ITEMS; ++i)", arithmetic)]
         body += (f"walk.add(r{r}, out{term});" for r, term in zip(reductions, terms, strict=True))
         for access, index in stores:
-            body.append(
-                f"walk.share.write(out{index}, {_buffer(self._program, access)}, {access});"
-            )
+            buffer = _buffer(self._program, access)
+            body.append(f"walk.share.write(out{index}, {buffer}, {access});")
         if self._walk != "pointwise":
             head = "for (uint round = 0; round < walk.rounds(); ++round)"
             body = _block(head, ["walk.seek(round);", *body])
         yield from body
 
     def _needed_for(self, results: list[int]) -> list[int]:
-        needed = set(results) - self._once
-        for index in reversed(range(len(self._steps))):
+        needed = set(results) - self._invariant
+        for index in reversed(range(len(self._code))):
             if index in needed:
-                needed.update(set(self._steps[index].arguments) - self._once)
+                needed.update(set(self._code[index].arguments) - self._invariant)
         return sorted(needed)
 
     def _read(self, index: int) -> str:
-        step = self._steps[index]
-        access = int(step.detail)
-        varies = _spelt(self._program.accesses[access].spread is Spread.FULL)
-        masks = (f"Mask(v{i}) * EVERYWHERE" if i in self._once else f"v{i}" for i in step.arguments)
+        guards, access = self._code[index].arguments, int(self._code[index].detail)
+        masks = (f"Mask(v{i}) * EVERYWHERE" if i in self._invariant else f"v{i}" for i in guards)
         mask = " & ".join(masks) or "EVERYWHERE"
-        buffer = _buffer(self._program, access)
+        varies, buffer = _varies(self._program, access), _buffer(self._program, access)
         return f"walk.share.template read<{varies}>(v{index}, {buffer}, {access}, {mask});"
 
-    def _for_an_item(self, index: int) -> str:
-        step = self._steps[index]
-        if step.op == "position":
-            value = f"float(walk.share.position({step.detail}, i))"
+    def _per_item(self, index: int) -> str:
+        op, kind, arguments, detail = self._code[index]
+        if op == "position":
+            value = f"float(walk.share.position({detail}, i))"
         else:
-            value = _expression(step, map(self._name, step.arguments))
-        return f"const {step.kind} v{index} = {value};"
+            value = _expression(self._code[index], map(self._name, arguments))
+        return f"const {kind} v{index} = {value};"
 
     def _name(self, index: int) -> str:
-        op = self._steps[index].op
-        if op == "guard" and index not in self._once:
+        op = self._code[index].op
+        if op == "guard" and index not in self._invariant:
             return f"walk.share.holds(v{index}, i)"
-        return f"v{index}.at[i]" if op == "load" and index not in self._once else f"v{index}"
+        return f"v{index}.at[i]" if op == "load" and index not in self._invariant else f"v{index}"

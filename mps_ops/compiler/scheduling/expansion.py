@@ -100,7 +100,7 @@ class Expansion:
             )
         if guards or self.product != (node, self.offset_in(node, index)):
             raise MustStore(node)
-        return self.step("product", "float")
+        return self.step("accumulator", "float")
 
     def _pointwise(self, node: Node, index: Index, guards: Guards) -> int:
         is_copy = not isinstance(node, nodes.Pointwise) or node.op in ("copy", "keep", "first")

@@ -71,8 +71,8 @@ def epilogue_self_test(
 
     strides = {Spread.FULL: dense_strides(shape), Spread.BY_PIECE: (*[0] * (len(shape) - 1), 1)}
     sample = ProgramSample(program, generator, shape, strides.__getitem__)
-    leaves = {index: sums for index, step in enumerate(program.steps) if step.op == "product"}
-    results = [program.result or 0, *(store.step for store in program.stores)]
+    leaves = {index: sums for index, op in enumerate(program.ops) if op == "accumulator"}
+    results = [program.result or 0, *(store.instruction for store in program.stores)]
     judge = Judge(program, sample.leaves | leaves, results, generator)
     own = len(operands)
 

@@ -56,7 +56,7 @@ class Judge:
 
     def _run(self, disturb: Callable[[Tensor, float], Tensor]) -> list[Tensor]:
         values: list[Tensor] = []
-        for index, (op, kind, arguments, detail) in enumerate(self._program.steps):
+        for index, (op, kind, arguments, detail) in enumerate(self._program.instructions):
             operands = [values[each] for each in arguments]
             leaves_floats = op == "copysign" or (kind == "long" and op.startswith("to_"))
             if (
@@ -79,7 +79,7 @@ class Judge:
                 {"float": torch.float64, "long": torch.int64, "bool": torch.bool}[kind]
             )
             is_computed = kind == "float" and op not in ("load", "position", "scalar", "literal")
-            may_have_cancelled = op in ("product", "sum", "offset")
+            may_have_cancelled = op in ("accumulator", "sum", "offset")
             values.append(disturb(value, 2.0 * may_have_cancelled) if is_computed else value)
         return values
 

@@ -125,7 +125,7 @@ class LoopKernel(Kernel):
         )
 
     def _moves_in_vec4(self, loop: Loop, binding: Binding) -> bool:
-        positions = {step.detail for step in self.program.steps if step.op == "position"}
+        positions = {detail for op, _, _, detail in self.program.instructions if op == "position"}
 
         def allows(index: int, address: Address) -> bool:
             buffer, spread = self.program.accesses[index]

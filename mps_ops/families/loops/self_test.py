@@ -46,7 +46,7 @@ class ProgramSample:
             if buffer in program.read_buffers
         }
         self.leaves: dict[int, Tensor] = {}
-        for index, (op, _, _, detail) in enumerate(program.steps):
+        for index, (op, _, _, detail) in enumerate(program.instructions):
             if op == "scalar":
                 self.leaves[index] = torch.tensor(self.scalars[int(detail)], dtype=torch.float64)
             elif op in ("load", "guard", "position"):
@@ -112,12 +112,12 @@ class LoopSample(ProgramSample):
             self._result_shapes[program.accesses[each.access].spread] for each in program.stores
         ]
         for index, store in enumerate(program.stores):
-            if slices > 1 and store.step in program.reductions:
+            if slices > 1 and store.instruction in program.reductions:
                 self.shapes[index] = sizes[-1], slices, sizes[0]
                 strides = (1, sizes[0], *[0] * (depth - 2), slices * sizes[0])
                 self.addresses[store.access] = Address(0, strides)
-        steps = [store.step for store in program.stores]
-        self.judge = Judge(program, self.leaves, steps, generator, self._reduce)
+        results = [store.instruction for store in program.stores]
+        self.judge = Judge(program, self.leaves, results, generator, self._reduce)
 
     def _strides(self, spread: Spread) -> Sequence[int]:
         shape = self._result_shapes[spread]
