@@ -92,10 +92,22 @@ def _new_class(original: type[torch.nn.Module], is_converted: bool) -> type[torc
     made = types.new_class(
         original.__name__,
         (original,),
+        {"metaclass": _forwarding_metaclass(type(original))},
         exec_body=lambda body: body.update(names, forward=forward, __reduce_ex__=reduce),
     )
     ORIGINAL_CLASSES[made] = original
     return made
+
+
+@functools.cache
+def _forwarding_metaclass(base: type) -> type:
+    """With it, `type(self).calls += 1` reaches the user's class, and not only our subclass."""
+
+    def set_attribute(cls: type, name: str, value: object) -> None:
+        is_users = cls in ORIGINAL_CLASSES and name not in vars(cls)
+        type.__setattr__(ORIGINAL_CLASSES[cls] if is_users else cls, name, value)
+
+    return type(base.__name__, (base,), {"__setattr__": set_attribute})
 
 
 def new_fused_module(original: type[torch.nn.Module], is_converted: bool) -> torch.nn.Module:

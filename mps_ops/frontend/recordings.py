@@ -23,12 +23,15 @@ from mps_ops.frontend.tracing.recording import Inputs, Recording, record
 from mps_ops.runtime import private_torch, settings, tracing
 from mps_ops.runtime.bounded import Bounded
 
-_STATES_KEPT = 8  # training and eval, say
+_STATES_KEPT = 8  # for the same arguments: training and eval, say
 _MOST_FAILURES_IN_A_ROW = 4
 _CONSTANT_BYTES_KEPT = 2**26
 _SIMPLE = {*PLAIN_TENSORS, float, int, bool, str, type(None), dtype, device}
 
+_NO_SIGNATURE = "an argument has no strides, or no hash"
+
 Replay = Callable[[Sequence[Any]], Any]
+_Reads = tuple[bool, bool]  # whether a trace has read sizes, and whether floats
 
 
 class _Entry(NamedTuple):
@@ -53,7 +56,7 @@ class _State:
         try:
             entry = self.entries.get(_key_of(form, values))
         except NO_SIGNATURE:
-            return "an argument has no strides, or no hash"
+            return _NO_SIGNATURE
         self._latest = entry or self._latest
         return entry and entry.replay
 
@@ -62,11 +65,9 @@ class _State:
         return next((self.recordings[key] for key in keys if key in self.recordings), None)
 
     def add(self, recording: Recording | str, form: object, values: Sequence[Any]) -> None:
-        reads = True, False
         if not isinstance(recording, str):
-            reads = recording.reads_sizes, recording.reads_floats
             self._make_room_for(recording)
-        self.recordings.put(_recording_keys(form, values)[reads], recording)
+        self.recordings.put(_recording_keys(form, values)[_reads_of(recording)], recording)
 
     def _make_room_for(self, recording: Recording) -> None:
         """A function that builds a mask has a new one for each size."""
@@ -101,7 +102,9 @@ class Recordings:
     def __init__(self, label: str, options: Options, owner: int = 0) -> None:
         self.owner = owner
         self._label, self._options = label, options
-        self._states: list[_State] = []
+        # By what the traces read of the arguments, which may decide what else they read.
+        self._states: Bounded[object, list[_State]] = Bounded(SIGNATURES_KEPT)
+        self._latest: _State | None = None
         self._failures_in_a_row = 0
         self._lock = threading.RLock()
 
@@ -122,12 +125,11 @@ class Recordings:
             or (is_grad_enabled() and private_torch.saved_tensor_hooks(False))
         )
         replay: Replay | str | None = None
-        for state in self._states if is_usual else ():
-            if (tensors := state.check(roots)) is not None:
-                values = args + tensors
-                if (replay := state.find(None, values)) is not None:
-                    self._failures_in_a_row = 0
-                    break
+        state = self._latest
+        if is_usual and state and (tensors := state.check(roots)) is not None:
+            values = args + tensors
+            if (replay := state.find(None, values)) is not None:
+                self._failures_in_a_row = 0
         if replay is None:
             inputs = _inputs_of(roots, args, kwargs)
             replay, _, tensors = self._choose_as_before(inputs)
@@ -149,9 +151,9 @@ class Recordings:
         if (earlier := checkpointing.earlier_choice(hooks[0], self)) is not None:
             return _repeated(earlier[0], earlier[1], inputs) or self._choose(inputs)
         choice = self._choose(inputs)
-        # Weak references, since such a tensor's graph may hold the checkpoint.
-        held = choice._replace(tensors=()), list(map(weakref.ref, choice.tensors))
-        checkpointing.note_choice(hooks[0], self, held)
+        # A computed tensor's graph may hold the checkpoint, which must not be kept alive by that.
+        held = [weakref.ref(tensor) if tensor.grad_fn else tensor for tensor in choice.tensors]
+        checkpointing.note_choice(hooks[0], self, (choice._replace(tensors=()), held))
         return choice
 
     def _choose(self, inputs: Inputs) -> _Choice:
@@ -160,42 +162,55 @@ class Recordings:
         with_axes = [leaf for leaf in inputs.leaves if isinstance(leaf, Tensor) and leaf.dim()]
         if with_axes and not any(map(is_ours, with_axes)):
             return _Choice("")
+        try:
+            keys = _recording_keys(_form_of(inputs), inputs.leaves)
+            states = [state for key in keys.values() for state in self._states.get(key, ())]
+        except NO_SIGNATURE:
+            return _Choice(_NO_SIGNATURE)
         with self._lock:
-            for state in self._states:
+            for state in states:
                 tensors = state.check(inputs.roots)
                 if tensors is not None and (found := _look_up(state, inputs, tensors)):
                     self._failures_in_a_row = 0
+                    self._try_first(state)
                     return found
-            return self._record(inputs)
+            return self._record(inputs, keys, states)
 
-    def _record(self, inputs: Inputs) -> _Choice:
+    def _try_first(self, state: _State) -> None:
+        """Guards that call a cached function must wait until the arguments are known to match."""
+        self._latest = None if state.guards.makes_calls else state
+
+    def _record(self, inputs: Inputs, keys: dict[_Reads, object], known: list[_State]) -> _Choice:
         recording, guards, tensors, *_ = record(inputs, self._options)
-        if isinstance(recording, str):
-            if self._options.require_full_fusion:
-                message = f"{self._label} runs its own forward: {recording}"
-                settings.debug(settings.LAUNCHES, message)
-            guards, tensors = self._guards_for_failure(guards, tensors)
-        else:
+        alike = (
+            state for state in (self._latest, *known) if state and state.guards.is_like(guards)
+        )
+        state = next(alike, None)
+        if isinstance(recording, str) and self._options.require_full_fusion:
+            settings.debug(settings.LAUNCHES, f"{self._label} runs its own forward: {recording}")
+        if not isinstance(recording, str):
             self._failures_in_a_row = 0
-        state = next((state for state in self._states if state.guards.is_like(guards)), None)
-        if state is None:
-            state = _State(guards)
-            self._states = [state, *self._states[: _STATES_KEPT - 1]]
+        elif state is None and known:
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                guards, tensors = Guards(), ()  # it breaks them at every call, as a counter does
+        state = state or _State(guards)
         form, values = _form_of(inputs), inputs.leaves + tensors
         try:
             state.add(recording, form, values)
         except NO_SIGNATURE:
-            return _Choice("an argument has no strides, or no hash")
+            return _Choice(_NO_SIGNATURE)
+        key = keys[_reads_of(recording)]
+        others = [other for other in self._states.pop(key, ()) if other is not state]
+        self._states.put(key, [state, *others[: _STATES_KEPT - 1]])
+        self._try_first(state)
         return _Choice(state.replay_of(recording, form, values), state, tensors)
 
-    def _guards_for_failure(
-        self, guards: Guards, tensors: tuple[Tensor, ...]
-    ) -> tuple[Guards, tuple[Tensor, ...]]:
-        """Gives up on a function that breaks its guards at every call, as a counter does."""
-        is_new = not any(state.guards.is_like(guards) for state in self._states)
-        self._failures_in_a_row += is_new
-        gives_up = is_new and self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW
-        return (Guards(), ()) if gives_up else (guards, tensors)
+
+def _reads_of(recording: Recording | str) -> _Reads:
+    if isinstance(recording, str):
+        return True, False
+    return recording.reads_sizes, recording.reads_floats
 
 
 def _inputs_of(roots: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
@@ -228,22 +243,30 @@ def _look_up(state: _State, inputs: Inputs, tensors: tuple[Tensor, ...]) -> _Cho
 
 
 def _repeated(
-    choice: _Choice, fetched: list[weakref.ref[Tensor]], inputs: Inputs
+    choice: _Choice, held: list[Tensor | weakref.ref[Tensor]], inputs: Inputs
 ) -> _Choice | None:
-    """Makes the same choice again, on the same tensors if its guards no longer hold."""
+    """Makes the same choice again, on the old tensors if the new ones would change it."""
     if choice.state is None or isinstance(choice.replay, str):
         return choice
-    tensors = choice.state.check(inputs.roots)
-    if tensors is None:
-        tensors = tuple(tensor for ref in fetched if (tensor := ref()) is not None)
-    return _look_up(choice.state, inputs, tensors) if len(tensors) == len(fetched) else None
+    old = tuple(item() if isinstance(item, weakref.ref) else item for item in held)
+    alive = tuple(tensor for tensor in old if tensor is not None)
+    for tensors in choice.state.check(inputs.roots), alive:
+        found = tensors is not None and len(tensors) == len(old)
+        if found and (again := _look_up(choice.state, inputs, tensors or ())):
+            return again
+    if len(alive) < len(old):
+        raise RuntimeError(
+            "mps_ops cannot recompute a checkpoint: a computed tensor that a fused module read in "
+            "the forward pass has since been replaced. Put that module in convert's `skip`."
+        )
+    return None
 
 
 def _key_of(form: object, values: Sequence[Any]) -> tuple[Any, ...]:
     return form, signature_of(values), _ties(values), *map(type, values)
 
 
-def _recording_keys(form: object, values: Sequence[Any]) -> dict[tuple[bool, bool], object]:
+def _recording_keys(form: object, values: Sequence[Any]) -> dict[_Reads, object]:
     """A recording serves other sizes, and other floats, unless the function read them."""
     outline, sizes = (form, _outline(values)), _key_of(form, values)
     floats = tuple(repr(value) for value in values if type(value) is float)

@@ -175,6 +175,7 @@ MODULE_CALL_STEPS = "_compiled_call_impl", "_call_impl"
 module_call = torch.nn.Module._wrapped_call_impl
 module_inner_call = torch.nn.Module._call_impl
 
+ASSERTIONS = torch._assert, torch._check
 OPERATOR_NAMESPACES = torch._ops._Ops, torch._ops._OpNamespace, type(torch._VF)
 _OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "special", "linalg", "fft")}
 

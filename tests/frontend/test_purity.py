@@ -11,6 +11,7 @@ import random
 import threading
 import time
 import types
+import typing
 import weakref
 
 import numpy
@@ -61,6 +62,17 @@ class Redirecting:
         return os.environ.get(name, "2") == "2"
 
 
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Pair(typing.NamedTuple):
+    gain: float
+
+    def twice(self):
+        return 2 * self.gain
+
+
 class Mode(enum.Enum):
     LOW = 2.0
     HIGH = 5.0
@@ -76,6 +88,7 @@ class Block(nn.Module):
         self.deep = functools.reduce(lambda inner, _: types.SimpleNamespace(a=inner), range(7), 2.0)
         self.table, self.array, self.sign = list(range(300)), numpy.array([2.0]), 0.0
         self.first = self.second = Config()
+        self.settings, self.pair = Settings(gain=2.0), Pair(2.0)
 
     def forward(self, x):
         return self.body(self, x)
@@ -135,6 +148,12 @@ GUARDED = {
     "seven deep": (
         lambda m: m.deep.a.a.a.a.a.a.a,
         lambda m, _: vars(m.deep.a.a.a.a.a.a).update(a=5),
+    ),
+    "dict subclass": (lambda m: m.settings.gain, lambda m, _: m.settings.update(gain=5)),
+    "named tuple": (lambda m: m.pair.twice(), lambda m, _: setattr(m, "pair", Pair(5.0))),
+    "union": (
+        lambda m: 2 + isinstance(m.config, int | Derived),
+        lambda m, _: setattr(m, "config", Derived()),
     ),
     "long list": (lambda m: m.table[299], lambda m, _: m.table.insert(0, 0)),
     "absent attribute": (lambda m: getattr(m, "gain", 2), lambda m, _: setattr(m, "gain", 5)),
@@ -253,17 +272,64 @@ def test_a_fused_functions_effects_happen_once_for_each_trace(capsys, caplog):
     assert capsys.readouterr().out == "traced 1\ntraced 2\n"
 
 
-def test_a_counter_that_the_result_follows_goes_on_counting():
-    steps = [0]
+@pytest.mark.parametrize(
+    "gain",
+    [
+        lambda steps, log: steps[0],
+        lambda steps, log: 2 if steps[0] <= 3 else 5,
+        lambda steps, log: 2 if len(log) <= 3 else 5,
+    ],
+)
+def test_a_counter_that_the_result_follows_goes_on_counting(gain):
+    steps, log = [0], []
 
     @mps_ops.fuse
     def function(x):
         steps[0] += 1
-        return x * steps[0]
+        log.append(1)
+        return x * gain(steps, log)
 
     x = fenced(5)
-    for step in 1, 2, 3:
-        assert_near(function(x), exact(x) * step)
+    for step in range(1, 6):
+        assert_near(function(x), exact(x) * gain([step], [1] * step))
+
+
+def test_a_class_attribute_is_written_to_the_users_class():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            type(self).calls += 1
+            return x * 2
+
+    mps_ops.convert(Counting())(fenced(5))
+    assert Counting.calls == 1
+
+
+def test_a_container_that_passes_through_is_the_same_one(transform):
+    model, extras = transform(Block(lambda self, pair: (pair[0] * 2, pair[1], self.table))), {}
+    _, same, table = model((fenced(5), extras))
+    assert same is extras
+    assert table is model.table
+    own = transform(Block(lambda self, x: (x * 2, self.table)))
+    assert own(fenced(5))[1] is own.table
+
+
+def test_arguments_may_choose_among_many_states(traces):
+    calls = []
+
+    @functools.cache
+    def gain(size):
+        calls.append(size)
+        return float(size)
+
+    fused = mps_ops.fuse(lambda x: x * gain(len(x)))
+    for size in [*range(2, 14)] * 2:
+        assert_near(fused(x := fenced(size)), exact(x) * size)
+    assert len(traces) == 12
+    gain.cache_clear()
+    fused(fenced(5))
+    assert calls[12:] == [5]  # no other size's guard has run
 
 
 def test_a_fallback_does_not_repeat_the_effects_before_it(fallbacks_allowed, capsys):
@@ -455,6 +521,17 @@ def test_del_frees_a_model_at_once(build, hooked, fallbacks_allowed):
         assert [ref() for ref in held] == [None] * 4
     finally:
         gc.enable()
+
+
+def test_a_parametrized_layer_is_freed():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8).to("mps"))
+    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MPS_OPS_STRICT", "0")
+        mps_ops.fuse(nn.Sequential(layer))(fenced(5, 8))
+    bias = weakref.ref(layer.bias)
+    del layer
+    gc.collect()
+    assert bias() is None
 
 
 def test_a_fused_method_traces_once_for_each_instance(traces):

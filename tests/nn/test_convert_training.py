@@ -77,6 +77,21 @@ def test_a_hook_comes_or_goes_before_backward(comes, transform, fallbacks_allowe
     assert_trains_alike(step, Tanh(), transform)
 
 
+def test_a_table_grows_between_a_checkpoint_and_its_backward():
+    class Growing(Tanh):
+        def forward(self, x):
+            if len(x) > len(self.table):
+                self.table = x.new_ones(len(x), 8)
+            return super().forward(x) * self.table[: len(x)]
+
+    def step(model, x):
+        model.table = x.new_ones(4, 8)
+        losses = [checkpoint(model, part, use_reentrant=False).sum() for part in (x[:4], x)]
+        sum(losses).backward()
+
+    assert_trains_alike(step, Growing())
+
+
 def test_nested_checkpoints_stay_fused():
     def step(model, x):
         def outer(x):

@@ -32,6 +32,8 @@ _MODES = (
     torch.set_grad_enabled,
     torch.inference_mode,
     torch.autocast,
+    torch.cuda.amp.autocast,
+    torch.cpu.amp.autocast,
     contextlib.nullcontext,
 )
 _BUILTINS = """abs all any bool complex dict divmod enumerate filter float format frozenset getattr
@@ -46,6 +48,7 @@ _PURE = (
         if callable(value) and not name.startswith("_")
     ),
     *(collections.OrderedDict, functools.partial, functools.reduce),
+    *(numpy.prod, numpy.float32, numpy.float64, *private_torch.ASSERTIONS),
     *(torch.Tensor, torch.nn.Parameter, *_IMMUTABLE_TYPES, *_MODES),
     # What these return is the same whenever a trace is replayed.
     *(torch.is_grad_enabled, torch.get_default_dtype, is_tracing),
@@ -60,7 +63,7 @@ _OPERATOR_MODULES = {
     "mps_ops.functional",
     "mps_ops.nn.modules",
 }
-_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype)
+_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype, logging.getLogger)
 _LOG_LEVELS = "debug", "info", "warning", "error"
 _MESSAGES = (
     print,

@@ -26,6 +26,14 @@ def _layout_of(tree: Any, leaves: list[Any]) -> Layout:
     return None
 
 
+def mutable_containers(tree: Any) -> Iterator[object]:
+    if issubclass(type(tree), dict | list):
+        yield tree
+    if issubclass(type(tree), dict | list | tuple):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from mutable_containers(item)
+
+
 def unflatten(leaves: Iterable[Any], layout: Layout) -> Any:
     return _filled(layout, iter(leaves))
 

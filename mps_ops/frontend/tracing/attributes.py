@@ -17,9 +17,12 @@ from mps_ops.runtime import private_torch
 
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _USUAL_LOOKUPS = {
-    id(kind.__getattribute__) for kind in (object, dict, types.ModuleType, types.SimpleNamespace)
+    id(kind.__getattribute__)
+    for kind in (object, dict, tuple, types.ModuleType, types.SimpleNamespace)
 }
 _USUAL_SETTERS = {id(object.__setattr__), id(types.SimpleNamespace.__setattr__)}
+_PROPERTIES = property, types.DynamicClassAttribute, type(vars(enum.Enum)["value"])
+_SLOTS = types.MemberDescriptorType, type(Referent.value)  # the latter is a named tuple's field
 _NAMES = "__name__", "__qualname__", "__module__"
 _BY_IDENTITY: dict[int, Any] = {
     id(object.__eq__): lambda proxy, other: proxy is other or NotImplemented,
@@ -74,7 +77,7 @@ def find(world: World, classes: Sequence[type], name: str) -> Referent:
     if not classes[0].__flags__ & _IMMUTABLE_TYPE:
         guards.require_identity(f"{guards.constant(classes[0])}.__mro__", classes[0].__mro__)
     for kind in classes:
-        table = guards.constant(_members_of(kind))
+        table = guards.members_of(kind)
         if name in vars(kind):
             member = vars(kind)[name]
             is_fixed = kind.__flags__ & _IMMUTABLE_TYPE
@@ -82,12 +85,6 @@ def find(world: World, classes: Sequence[type], name: str) -> Referent:
         if not kind.__flags__ & _IMMUTABLE_TYPE:
             guards.require(f"{key} not in {table}")
     return Referent(MISSING, "MISSING")
-
-
-@functools.lru_cache(maxsize=512)
-def _members_of(kind: type) -> types.MappingProxyType[str, Any]:
-    """vars() makes a new view at each call, and guards are told apart by their constants."""
-    return vars(kind)
 
 
 def bind(world: World, member: Referent, proxy: Proxy, *, is_class: bool = False) -> Any:
@@ -107,9 +104,9 @@ def bind(world: World, member: Referent, proxy: Proxy, *, is_class: bool = False
         function = world.wrap(value.__func__, f"{source}.__func__")
         owner = proxy if is_class else read(world, proxy, "__class__")
         return function if kind is staticmethod else types.MethodType(function, owner)
-    if kind is property and not is_class:
+    if kind in _PROPERTIES and not is_class:
         return world.wrap(value.fget, f"{source}.fget")(proxy)
-    if kind is types.MemberDescriptorType and not is_class:
+    if kind in _SLOTS and not is_class:
         return _slot(world, referent_of(proxy), value, source)
     name = getattr(value, "__qualname__", kind.__name__)
     raise Untraceable(f"it uses {name}, which is not known to be pure")
@@ -123,7 +120,20 @@ def _native_method(world: World, member: object) -> Any:
         return functools.partial(_of_module, world)
     if member is private_torch.module_call:
         return functools.partial(_call_module, world)
+    if member is dict.__getitem__ or member is dict.get:
+        return functools.partial(_of_dict, world, member is dict.get)
     return _BY_IDENTITY.get(id(member))
+
+
+def _of_dict(world: World, has_default: bool, proxy: Proxy, key: str, default: Any = None) -> Any:
+    """Reads an item of a subclass of dict, as many configs are."""
+    table, source = referent_of(proxy)
+    if allowlist.is_immutable(key):
+        source = f"dict.get({source}, {world.guards.value(key)}, MISSING)"
+        found = world.wrap(dict.get(table, key, MISSING), source)
+        if found is not MISSING or has_default:
+            return default if found is MISSING else found
+    raise Untraceable(f"it asks a {type(table).__name__} for a key that it may lack")
 
 
 def _is_data_descriptor(member: object) -> bool:

@@ -29,11 +29,13 @@ def is_same(found: object, expected: object) -> bool:
 
 class Guards:
     def __init__(self) -> None:
+        self.makes_calls = False  # with arguments that may follow from those of the traced call
         self._lines: dict[Source, str] = {}  # by what each reads
         self._constants: list[object] = []
         self._constant_names: dict[int, str] = {}
         self._variables: dict[Source, str] = {}
         self._by_value: set[str] = set()  # the constants that need only be equal
+        self._classes: dict[str, type] = {}  # by the name of the view of each one's members
         self._tensors: list[str] = []
         self._distinct: dict[int, list[str]] = defaultdict(list)
 
@@ -47,6 +49,11 @@ class Guards:
         """Binds an immutable value, for which an equal one would do as well."""
         name = self.constant(value)
         self._by_value.add(name)
+        return name
+
+    def members_of(self, kind: type) -> Source:
+        name = f"members_of_{self.constant(kind)}"
+        self._classes[name] = kind
         return name
 
     def require(self, source: Source, condition: str = "") -> None:
@@ -106,6 +113,7 @@ class Guards:
             "    return None",
         ]
         names = {f"c{index}": value for index, value in enumerate(self._constants)}
+        names.update((name, vars(kind)) for name, kind in self._classes.items())
         names.update(MISSING=MISSING, is_same=is_same)
         made: dict[str, Check] = {}
         exec("\n".join(lines), names, made)

@@ -12,6 +12,7 @@ from mps_ops.frontend.tracing import allowlist, attributes
 from mps_ops.frontend.tracing.guards import MISSING
 from mps_ops.frontend.tracing.placeholders import Placeholder, Untraceable, is_number, state_of
 from mps_ops.frontend.tracing.proxy import Proxy, World, is_proxy, referent_of
+from mps_ops.frontend.tracing.side_effects import Counter
 
 
 def builtins_for(world: World) -> dict[str, Any]:
@@ -67,6 +68,8 @@ def _import(world: World, name: str, scope: Any, local: Any, names: Any, level: 
 
 
 def _real_type(value: Any) -> type:
+    if type(value) is Counter:
+        raise Untraceable("it reads its counter")
     if is_proxy(value):
         return type(referent_of(value).value)
     if type(value) is Placeholder:

@@ -49,6 +49,14 @@ class Proxy:
     def __delattr__(self, name: str) -> None:
         raise Untraceable(f"it deletes the attribute {name}")
 
+    def __or__(self, other: object) -> tuple[object, object]:
+        """Makes a union of classes, in the form that isinstance() takes."""
+        if not isinstance(referent_of(self).value, type):
+            raise Untraceable("it uses | on an object")
+        return self, other
+
+    __ror__ = __or__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _world_of(self).call(self, args, kwargs)
 

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from mps_ops.compiler.lowering.rules import Options
 from mps_ops.frontend.calls import is_ours
 from mps_ops.frontend.script import Script
 from mps_ops.frontend.tracing import allowlist, arguments, tracer
-from mps_ops.frontend.tracing.guards import Guards
+from mps_ops.frontend.tracing.guards import Guards, Source
 from mps_ops.frontend.tracing.placeholders import (
     DependsOnData,
     Untraceable,
@@ -51,24 +51,24 @@ class Trace(NamedTuple):
 def record(inputs: Inputs, options: Options) -> Trace:
     """Makes the function's side effects happen once, if it may have any."""
     trace = _trace(inputs, options)
-    for effect in trace.effects:
-        effect.apply()
     # A count of its own traces would break the guards each time. It goes unguarded if a second
-    # trace shows that the result does not follow it.
-    counters = [effect.counter for effect in trace.effects if effect.counter]
-    if counters and _trace(inputs, options).spelling == trace.spelling:
+    # trace, which cannot read it, records the same.
+    counters = {effect.counter for effect in trace.effects if effect.counter}
+    if counters and _trace(inputs, options, counters).spelling == trace.spelling:
         for source in counters:
             trace.guards.drop(source)
+    for effect in trace.effects:
+        effect.apply()
     return trace
 
 
-def _trace(inputs: Inputs, options: Options) -> Trace:
+def _trace(inputs: Inputs, options: Options, counters: Container[Source] = ()) -> Trace:
     recorder = tracer.Tracer(options, inputs.leaves)
-    sandbox = Sandbox(recorder, Guards(), allows_effects=not options.require_full_fusion)
+    sandbox = Sandbox(recorder, counters, allows_effects=not options.require_full_fusion)
     known = recorder.state_tensors
     try:
         result = _run(sandbox, inputs)
-        effects = sandbox.effects.found()
+        effects = [] if counters else sandbox.effects.found()
         if effects and options.require_full_fusion:
             raise Untraceable("it stores something outside itself")
         if not any(map(is_ours, (*inputs.leaves, *known))):
@@ -114,6 +114,10 @@ def _run(sandbox: Sandbox, inputs: Inputs) -> Any:
     after = arguments.flatten((args, kwargs))
     if after[1] != before[1] or not all(map(operator.is_, after[0], before[0])):
         raise Untraceable("it changes a list or a dictionary that it is given")
+    given_ids = set(map(id, arguments.mutable_containers((*args, *kwargs.values()))))
+    for container in arguments.mutable_containers(result):
+        if id(container) in given_ids or sandbox.has_copied(container):
+            raise Untraceable("it returns a list or a dictionary that it has not made")
     return result
 
 
@@ -138,7 +142,7 @@ def _recording_of(result: Any, recorder: tracer.Tracer, options: Options) -> tup
     is_flat = type(result) is tuple and all(map(_is_traced, result))
     shortcut = _first if _is_traced(result) else tuple if is_flat else rebuild
     flags = recorder.reads_sizes, recorder.reads_floats, recorder.changes_modes
-    spelling = repr((recorder.calls, outputs, fixed, layout, list(map(id, recorder.constants))))
+    spelling = repr((recorder.calls, outputs, fixed, layout, len(recorder.constants)))
     return Recording(script, recorder.constants, shortcut, *flags), spelling
 
 

@@ -11,7 +11,7 @@ import collections
 import functools
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from mps_ops.frontend.tracing import allowlist, arguments, attributes, intrinsic
 from mps_ops.frontend.tracing.guards import MISSING, Guards, Source
 from mps_ops.frontend.tracing.placeholders import Untraceable, is_number
 from mps_ops.frontend.tracing.proxy import Proxy, Referent, referent_of
-from mps_ops.frontend.tracing.side_effects import SideEffects
+from mps_ops.frontend.tracing.side_effects import Counter, SideEffects
 from mps_ops.frontend.tracing.tracer import Tracer
 
 _CONTAINERS = (dict, collections.OrderedDict, list, set)
@@ -28,8 +28,12 @@ _LONGEST_CONTAINER = 1024  # every call checks every item
 
 
 class Sandbox:
-    def __init__(self, tracer: Tracer, guards: Guards, *, allows_effects: bool) -> None:
-        self.tracer, self.guards, self.allows_effects = tracer, guards, allows_effects
+    def __init__(
+        self, tracer: Tracer, counters: Container[Source], *, allows_effects: bool
+    ) -> None:
+        """The function gets a Counter for each value, or list's length, that `counters` names."""
+        self.tracer, self.allows_effects, self._counters = tracer, allows_effects, counters
+        self.guards = Guards()
         self.effects = SideEffects()
         self.referents: list[Referent] = []
         self._reads: dict[Source, Any] = {}
@@ -55,7 +59,7 @@ class Sandbox:
             return value
         if allowlist.is_immutable(value):
             guards.require_value(source, value)
-            return value
+            return Counter() if source in self._counters else value
         if issubclass(kind, Tensor):
             guards.fetch_tensor(source, kind)
             return self.tracer.state_tensor(value)
@@ -121,6 +125,8 @@ class Sandbox:
         self._wrapped[id(real)] = referent, copy
         if isinstance(copy, list):
             copy += self._items(referent)
+            if f"len({source})" in self._counters:
+                self._wrapped[id(real)] = referent, Counter()
         else:
             contents = real.copy()  # another thread may be writing to it
             self.guards.require(f"tuple({source})", f" == {self.guards.value(tuple(contents))}")
@@ -133,7 +139,10 @@ class Sandbox:
             copy,
             lambda key: f"len({source})" if key is MISSING else self._item_source(source, key),
         )
-        return copy
+        return self._wrapped[id(real)][1]
+
+    def has_copied(self, container: object) -> bool:
+        return any(container is copy for _, copy in self._wrapped.values())
 
     def attribute(self, proxy: Proxy, name: str) -> Any:
         return attributes.read(self, proxy, name)
@@ -164,6 +173,7 @@ class Sandbox:
         named = tuple(kwargs.items())
         if not allowlist.is_immutable((given, named)) or self.tracer.modes_have_changed:
             raise Untraceable(f"it calls {query.value.__name__} in a way that we cannot repeat")
+        self.guards.makes_calls |= bool(given or named)
         function = self.guards.require_identity(query.source, query.value)
         source = f"{function}(*{self.guards.value(given)}, **dict({self.guards.value(named)}))"
         with self.tracer.paused():

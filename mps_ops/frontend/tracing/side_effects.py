@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -17,6 +17,25 @@ _STORES = "it stores something outside itself"
 class Effect(NamedTuple):
     apply: Callable[[], object]
     counter: Source | None = None  # the guard that it breaks, if it only moves a number on
+
+
+class Counter:
+    """Stands in for a number or a list, to prove that a function only adds to it."""
+
+    def __add__(self, other: object) -> "Counter":
+        return self
+
+    def append(self, item: object) -> None:
+        pass
+
+    def __format__(self, format_spec: str) -> str:
+        return "a counter"
+
+    def _refuse(self, *others: object) -> NoReturn:
+        raise Untraceable("it reads its counter")
+
+    __radd__ = __sub__ = __add__
+    __bool__ = __eq__ = __ne__ = __hash__ = __getattr__ = _refuse
 
 
 class SideEffects:
