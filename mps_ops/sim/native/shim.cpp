@@ -164,7 +164,6 @@ void dispatch(Handle handle, const uint64_t* threads, size_t rank, const uint64_
     require(pending.threads[axis] > 0 && pending.threads[axis] % pending.group_size[axis] == 0,
             handle, "axis ", axis, " of the grid is not a whole number of threadgroups");
   }
-  encoding = false;  // so that every launch binds every slot
   ++uncommitted_launches;
   if (!skipping_kernels) {
     require_no_overlap(handle);
@@ -282,8 +281,11 @@ SIM_EXPORT AOTITorchError aoti_torch_mps_dispatch_array_with_group_size(Handle h
                                                                         size_t rank,
                                                                         const uint64_t* group_size,
                                                                         size_t group_rank) {
-  return guarded("dispatch", kernel_of(handle).name,
-                 [&] { dispatch(handle, threads, rank, group_size, group_rank); });
+  const AOTITorchError code = guarded("dispatch", kernel_of(handle).name, [&] {
+    dispatch(handle, threads, rank, group_size, group_rank);
+  });
+  encoding = false;  // so that every launch binds every slot, even after a planted fault
+  return code;
 }
 
 // The rest is for mps_ops/sim/executor.py.
