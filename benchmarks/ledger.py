@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mps_ops.compiler.scheduling.schedule import plan_group, run_on_aten
 from mps_ops.compiler.trees import leaves
-from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import selection
+from mps_ops.registry.family import Problem
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.tensor_meta import TensorMeta
@@ -74,7 +74,7 @@ class Ledger(TorchDispatchMode):
 
     def _planned(self, planner: Any, *args: Any) -> list[Tensor]:
         plan = Plan(required_device(), len(args))
-        problems: list[GemmProblem] = []
+        problems: list[Problem] = []
         selection.LISTENERS.append(problems.append)
         taker = "stock"
         try:

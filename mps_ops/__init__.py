@@ -14,6 +14,7 @@ requirements.enforce()  # imports torch, which the extension links to with no rp
 from mps_ops import _compat, functional, nn, registry  # noqa: F401
 from mps_ops.frontend.fuse import fuse
 from mps_ops.nn.conversion import convert, revert
+from mps_ops.ops import sample_programs  # noqa: F401
 from mps_ops.runtime.tracing import trace
 from mps_ops.tuning.tuner import tune
 

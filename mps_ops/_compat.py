@@ -1,8 +1,11 @@
-"""The names that earlier releases wrote into users' files. docs/compatibility.md lists them."""
+"""Opens what earlier releases wrote into users' files. docs/compatibility.md lists it."""
 
 import importlib
 import sys
 from types import ModuleType
+
+from mps_ops.registry import measurements
+from mps_ops.registry.measurements import Document
 
 # For each module that has moved, where its contents are now.
 _MOVED = {
@@ -14,6 +17,28 @@ _MOVED = {
 }
 
 
+# Format 1 had one digest for all kernels. These later ones are of kernels that are just as fast.
+_FORMAT_1_DIGESTS = {"6ec22b539688026c": {"gemm": "d51a6f069f0987f5", "conv": "74508fb50941dd76"}}
+
+
+def _from_format_1(document: Document) -> Document:
+    """Splits each machine's results by family. A damaged entry stays as it is."""
+    entries = []
+    for entry in document["machines"]:
+        try:
+            machine, results = entry["machine"], dict(entry["results"].items())
+            digests = _FORMAT_1_DIGESTS.get(machine["kernels"], {})
+        except (AttributeError, KeyError, TypeError):
+            entries.append(entry)
+            continue
+        for family in "gemm", "conv":
+            own = {key: results[key] for key in results if (" conv " in key) == (family == "conv")}
+            facts = {"family": family, "kernels": digests.get(family, machine["kernels"])}
+            if own:
+                entries.append({**entry, "machine": machine | facts, "results": own})
+    return {**document, "format": 2, "machines": entries}
+
+
 class _Alias(ModuleType):
     """Stands in for a module that has moved, and imports it when a pickle asks for a name."""
 
@@ -23,4 +48,5 @@ class _Alias(ModuleType):
         return getattr(importlib.import_module(_MOVED[self.__name__]), name)
 
 
+measurements.MIGRATIONS[1] = _from_format_1
 sys.modules.update({name: _Alias(name) for name in _MOVED})

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 import mps_ops
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry.overrides import override_id_of
-from mps_ops.runtime.plan import Plan
+from mps_ops.registry.selection import plan_with_best_config
+from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -128,6 +129,15 @@ def planned(m, k, n, device, dtype=torch.float16, config=None, transposed=False)
     plan = Plan(device, 2, override_id_of(config))
     OPERATORS["linear"].plan(plan, TensorMeta.of(x, 0), TensorMeta.of(w, 1), None, None, "none")
     return plan
+
+
+def cause_for_aten(problem, device, until_tuned=True):
+    """Why the registry leaves the problem to ATen, if it does."""
+    try:
+        plan_with_best_config(Plan(device, 0), problem, bool, prefer_aten_until_tuned=until_tuned)
+    except Unsupported as reason:
+        return reason.cause
+    return None
 
 
 def run_python(code, *, simulated=True, check=True, **environment):

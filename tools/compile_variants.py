@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 import mps_ops
-from mps_ops.catalogue import FAMILIES
+from mps_ops.registry.family import KERNEL_SETS
 from mps_ops.runtime.device import OLDEST_FAMILY, required_device
 
 
@@ -27,7 +27,7 @@ def main() -> int:
     print(device.describe())
 
     failures = 0
-    for family in (each for each in FAMILIES if options.without not in each.name.split()):
+    for family in (each for each in KERNEL_SETS if options.without not in each.name.split()):
         # The compiler comes with macOS, and needs no capable GPU.
         if unsupported_reason := family.unsupported_reason(
             dataclasses.replace(device, family=OLDEST_FAMILY)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mps_ops.families.gemm.configs import Config
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import candidates
+from mps_ops.registry.family import Config
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.self_tests import compare
 from mps_ops.sim.nvidia import Argument, CudaLaunch, CudaPlan, workers

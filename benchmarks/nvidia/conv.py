@@ -14,14 +14,12 @@ from benchmarks.nvidia.contenders import Contender, operands, our_candidates, re
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import time_all
 from mps_ops.families.conv.args import ConvArgs
-from mps_ops.families.conv.planner import problem_of
 from mps_ops.families.conv.problem import ConvPass, ConvShape
 from mps_ops.families.conv.reference import convolve, convolve_exactly
 from mps_ops.families.conv.self_test import unit_scale
 from mps_ops.families.conv.shapes import REFERENCE_CONVS, parse_conv
 from mps_ops.ops.operator import OPERATORS
-from mps_ops.registry.selection import candidates_for
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.registry import candidates
 from mps_ops.sim.nvidia import CudaPlan
 
 _CASES = [(model, text, parse_conv(text)) for model, text in REFERENCE_CONVS]
@@ -41,9 +39,7 @@ def _times(shape: ConvShape, role: ConvPass = ConvPass.FORWARD) -> Times:
         expected = convolve_exactly(role, shape, source, other)
     call = ConvArgs.on(role, shape, source, other)
     planner = OPERATORS[f"_conv_{role}"].plan
-    configs = candidates_for(
-        problem_of(call._replace(source=TensorMeta.of(source), other=TensorMeta.of(other)))
-    )
+    configs = candidates(f"_conv_{call.role}", *call[1:])
     entrants: dict[str, Contender] = {
         str(each): CudaPlan(planner, *call[1:], config=each) for each in configs
     }

@@ -16,6 +16,7 @@ from benchmarks.nvidia.contenders import Contender, operands, our_candidates, ou
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import ceiling, time_all
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.shapes import REFERENCE_SHAPES, Shape
 from mps_ops.registry import candidates
 
@@ -105,7 +106,7 @@ def _decode_times(m: int, k: int, n: int, dtype: torch.dtype, orientation: str) 
     entrants = {
         str(config): _in_turn([ours(x, copy, config=config) for copy in copies])
         for config in candidates("linear", x, w)
-        if config.tile_m <= 16
+        if isinstance(config, GemmConfig) and config.tile_m <= 16
     }
     entrants["cuBLAS"] = _in_turn([functools.partial(F.linear, x, copy) for copy in copies])
     times = _race(f"M={m} K={k} N={n} {orientation} {_name(dtype)}", entrants, x, w)

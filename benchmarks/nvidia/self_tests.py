@@ -8,7 +8,7 @@ done
 
 import torch
 
-from mps_ops.catalogue import FAMILIES
+from mps_ops.registry.family import KERNEL_SETS
 from mps_ops.runtime.device import set_device
 from mps_ops.runtime.self_tests import fault_in, moved_whole
 from mps_ops.sim.nvidia import CudaPlan, this_gpu
@@ -19,7 +19,7 @@ _VARIANTS_OF_A_TILE = 3
 def main() -> int:
     set_device(this_gpu())
     runs = []
-    for family in FAMILIES:
+    for family in KERNEL_SETS:
         if unsupported_reason := family.unsupported_reason(this_gpu()):
             print(f"{family.name}: skipped, as it {unsupported_reason}")
             continue

@@ -7,8 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mps_ops.catalogue import FAMILIES
 from mps_ops.cli.machine import CannotRun, open_device, versions
+from mps_ops.registry.family import KERNEL_SETS
 from mps_ops.runtime import kernels, settings
 from mps_ops.runtime.device import Device
 
@@ -58,9 +58,9 @@ def _check_families(device: Device) -> list[dict[str, Any]]:
             "unavailable": family.unsupported_reason(device),
             "checks": [],
         }
-        for family in FAMILIES
+        for family in KERNEL_SETS
     }
-    available = [family for family in FAMILIES if not family.unsupported_reason(device)]
+    available = [family for family in KERNEL_SETS if not family.unsupported_reason(device)]
     samples = [(family.name, kernel) for family in available for kernel in family.samples()]
     for name, kernel in tqdm(samples, desc="checking", unit="kernel", leave=False, disable=None):
         results[name]["checks"].append(

@@ -1,25 +1,18 @@
 """The layers that `tune` and `bench` are asked about."""
 
 import argparse
-import itertools
-import math
 import re
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from mps_ops.cli.machine import CannotRun
 from mps_ops.codegen.assembly import METAL_TYPES
-from mps_ops.families.conv.args import ConvArgs
-from mps_ops.families.conv.planner import problem_of
-from mps_ops.families.conv.problem import ConvPass, ConvShape
-from mps_ops.families.conv.shapes import NOTATION, REFERENCE_CONVS, parse_conv
-from mps_ops.families.gemm.problem import GemmProblem
-from mps_ops.families.gemm.shapes import REFERENCE_SHAPES, Shape
+from mps_ops.registry.family import FAMILIES, BenchmarkShape, Problem
 from mps_ops.registry.selection import read_problem
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import INDEX_LIMIT, Unsupported
-from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.tuning.models import plain_name
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in METAL_TYPES}
@@ -30,13 +23,6 @@ _DTYPE_ALIASES = {
 }
 _MOST_SIMULATED_FLOPS = 1e7
 
-Layers = list[tuple[str, Shape | ConvShape]]  # each with its label
-
-_REFERENCES: dict[str, Layers] = {
-    "linear": [(shape.label, shape) for shape in REFERENCE_SHAPES],
-    "conv": [(f"{model} {text}", parse_conv(text)) for model, text in REFERENCE_CONVS],
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -44,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=_parse,
         metavar="LAYER",
-        help=f"a linear layer, as MxKxN; a channels_last convolution, as {NOTATION}; "
-        "or the reference shapes, as linear, conv or a model such as resnet50 (default: all)",
+        help=f"a shape such as {_examples()}; or a model's reference shapes, such as resnet50 "
+        "(default: all reference shapes)",
     )
     parser.add_argument(
         "--dtype",
@@ -61,70 +47,57 @@ def _dtype_name(text: str) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-def problems(options: argparse.Namespace, device: Device) -> list[tuple[str, GemmProblem]]:
-    """Each with its shape's label."""
-    asked = options.shapes or list(_REFERENCES.values())
+def problems(options: argparse.Namespace, device: Device) -> list[tuple[str, Problem]]:
+    """Returns each problem that was asked for, with the label of its shape."""
+    asked = options.shapes or [shapes for _, shapes in _whole_groups()]
     if device.simulated:
         print("The GPU is simulated, so these times say nothing about any Mac.", file=sys.stderr)
-        if any(len(each) > 1 for each in asked):
+        if any(len(group) > 1 for group in asked):
             print("For the same reason, the larger shapes are left out.", file=sys.stderr)
-            asked = [
-                [
-                    (label, shape)
-                    for label, shape in each
-                    if len(each) == 1 or shape.flops < _MOST_SIMULATED_FLOPS
-                ]
-                for each in asked
-            ]
-    dtypes = [_DTYPES[name] for name in dict.fromkeys(options.dtype or _DTYPES)]
-    layers = itertools.chain(*asked)
-    return [
-        (label, _problem(label, shape, dtype, device))
-        for label, shape in layers
-        for dtype in dtypes
+    shapes = [
+        shape
+        for group in asked
+        for shape in group
+        if not device.simulated or len(group) == 1 or shape.flops < _MOST_SIMULATED_FLOPS
     ]
+    dtypes = [_DTYPES[name] for name in dict.fromkeys(options.dtype or _DTYPES)]
+    return [(shape.label, _problem(shape, dtype, device)) for shape in shapes for dtype in dtypes]
 
 
-def _problem(
-    label: str, shape: Shape | ConvShape, dtype: torch.dtype, device: Device
-) -> GemmProblem:
-    sizes: list[tuple[int, ...]]
-    if isinstance(shape, ConvShape):
-        sizes = [shape.of(operand) for operand in ConvPass.FORWARD.value]
-    else:
-        sizes = [(shape.m, shape.k), (shape.n, shape.k), (shape.m, shape.n)]
-    largest = max(map(math.prod, sizes))
+def _problem(shape: BenchmarkShape, dtype: torch.dtype, device: Device) -> Problem:
+    label, largest = shape.label, shape.largest_numel
     if largest >= INDEX_LIMIT or largest * dtype.itemsize > device.max_buffer_bytes:
         raise CannotRun(f"{label} needs a tensor of {largest} elements, which is too large.")
-    x, w, _ = (torch.empty(each, dtype=dtype, device="meta") for each in sizes)
-    if isinstance(shape, Shape):
-        return read_problem("linear", x, w)
-    x, w = (each.to(memory_format=torch.channels_last) for each in (x, w))
+    layout = torch.channels_last if shape.channels_last else torch.contiguous_format
+    tensors = (torch.empty(size, dtype=dtype, device="meta") for size in shape.tensor_shapes)
+    arguments = *(tensor.to(memory_format=layout) for tensor in tensors), *shape.other_arguments
     try:
-        return problem_of(ConvArgs.on(ConvPass.FORWARD, shape, TensorMeta.of(x), TensorMeta.of(w)))
+        return read_problem(shape.operator, *arguments)
     except Unsupported as reason:
         raise CannotRun(f"{label} is past our limits: {reason}.") from None
 
 
-def _parse(typed: str) -> Layers:
+def _whole_groups() -> list[tuple[str, Sequence[BenchmarkShape]]]:
+    groups = (list(family.benchmark_shapes.items()) for family in FAMILIES.values())
+    return [own[0] for own in groups if own]
+
+
+def _examples() -> str:
+    shapes = [family.shape_example for family in FAMILIES.values() if family.shape_example]
+    *others, last = *shapes, *(name for name, _ in _whole_groups())
+    return f"{', '.join(others)} or {last}"
+
+
+def _parse(typed: str) -> Sequence[BenchmarkShape]:
     text = re.sub(r"[*\N{MULTIPLICATION SIGN}]", "x", typed.strip().lower())
     text = re.sub(r"\s*([x,])\s*", r"\1", text)
-    if text in _REFERENCES:
-        return _REFERENCES[text]
-    of_model = [
-        layer
-        for layer in _REFERENCES["conv"]
-        if plain_name(layer[0].split()[0]) == plain_name(text)
-    ]
-    if of_model:
-        return of_model
-    if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text, re.ASCII):
-        m, k, n = map(int, text.split("x"))
-        return [(text, Shape(text, m, k, n))]
-    if "," not in text:
-        examples = "512x768x3072, 8x64x56x56,o128,k3,s2,p1, linear or conv"
-        raise argparse.ArgumentTypeError(f"expected something like {examples}, not {typed!r}")
-    try:
-        return [(text, parse_conv(text))]
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    for family in FAMILIES.values():
+        for name, shapes in family.benchmark_shapes.items():
+            if plain_name(name) == plain_name(text):
+                return shapes
+        try:
+            if shape := family.parse_shape(text):
+                return [shape]
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError(f"expected something like {_examples()}, not {typed!r}")

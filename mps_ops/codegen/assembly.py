@@ -39,9 +39,12 @@ def with_includes(file: str) -> str:
 
 
 @functools.cache
-def kernels_digest() -> str:
-    files = sorted(path for path in KERNELS.rglob("*") if path.suffix in (".h", ".metal"))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()[:16]
+def digest_of(patterns: tuple[str, ...]) -> str:
+    """Digests these files of kernels/ with their includes, less comments and layout."""
+    files = sorted(path for pattern in patterns for path in KERNELS.glob(pattern))
+    text = "\n".join(with_includes(path.relative_to(KERNELS).as_posix()) for path in files)
+    code = re.sub(r"//.*|/\*(?s:.*?)\*/|(?m:^#line .*)", "", text)
+    return hashlib.sha256(" ".join(re.findall(r"\w+|\S", code)).encode()).hexdigest()[:16]
 
 
 def _paste(file: str, seen: set[str]) -> list[str]:

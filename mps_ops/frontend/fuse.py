@@ -89,10 +89,11 @@ def _new_class(original: type[torch.nn.Module], is_converted: bool) -> type[torc
     }
     if becomes := getattr(original, "cls_to_become", None):  # a lazy module, at its first call
         names["cls_to_become"] = fused_class(becomes, is_converted=is_converted)
+    metaclass: type = type(original)
     made = types.new_class(
         original.__name__,
         (original,),
-        {"metaclass": _forwarding_metaclass(type(original))},
+        {"metaclass": _forwarding_metaclass(metaclass)},
         exec_body=lambda body: body.update(names, forward=forward, __reduce_ex__=reduce),
     )
     ORIGINAL_CLASSES[made] = original

@@ -1,5 +1,6 @@
 """grad * f'(x), or grad * f''(x): the activations' part in backward and in double backward."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from mps_ops.families.activations import ACTIVATIONS
 from mps_ops.families.axes import strided_axes
 from mps_ops.families.samples import fenced_sample
 from mps_ops.ops.operator import Operator
+from mps_ops.registry.family import KERNEL_SETS, KernelSet
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import Kernel, Plan, SelfTest
@@ -135,3 +137,11 @@ def grad_before_activation(
     if grad is None or grad_preactivation is None:
         return grad_preactivation if grad is None else grad
     return grad + grad_preactivation
+
+
+def _variants(dtype: torch.dtype) -> Iterator[Kernel]:
+    names = sorted(set(ACTIVATIONS) - {"none"})
+    return (ActivationGradKernel(dtype, name, order) for name in names for order in (1, 2))
+
+
+KERNEL_SETS.append(KernelSet("activation gradient", _variants))

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mps_ops.families.conv.args import LABELS, SCHEMA, ConvArgs, listed, require_ranks
-from mps_ops.families.conv.planner import plan_conv, problem_of
+from mps_ops.families.conv.planner import plan_conv
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.conv.reference import reference
 from mps_ops.ops import conv_gradients
 from mps_ops.ops.operator import Operator
-from mps_ops.registry.selection import PROBLEM_READERS
 from mps_ops.runtime import private_torch
 
 
@@ -95,9 +94,4 @@ _register(  # gradients.py calls it by name
     ConvPass.FORWARD,
     functools.partial(ConvArgs, ConvPass.FORWARD),
     results=2,
-)
-
-PROBLEM_READERS["conv2d"] = lambda *args, **named: problem_of(_forward_call(*args, **named))
-PROBLEM_READERS["conv_transpose2d"] = lambda *args, **named: problem_of(
-    transposed_call(*args, **named)
 )

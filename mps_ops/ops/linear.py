@@ -7,19 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mps_ops.families.activations import ACTIVATIONS, require_known_activation
-from mps_ops.families.checks import Operand, require_alike, require_broadcast, require_metal_type
+from mps_ops.families.checks import Operand, require_alike, require_broadcast
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.planner import plan_gemm
-from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.families.gemm.reference import multiply_rows
 from mps_ops.ops.activation_grad import grad_before_activation
 from mps_ops.ops.operator import Operator
 from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
-from mps_ops.registry.selection import PROBLEM_READERS
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.plan import Plan
-from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 _ARGUMENTS = (
     '(Tensor input, Tensor weight, Tensor? bias=None, Tensor? residual=None, str activation="none")'
@@ -75,23 +73,6 @@ def _as_gemm(
     if len(input.shape) == 1:
         out = out.unsqueezed(0)
     return Gemm.of(input, weight.transposed(), out, bias, residual, activation, preactivation)
-
-
-def _read_problem(
-    input: TensorMeta,
-    weight: TensorMeta,
-    bias: TensorMeta | None = None,
-    residual: TensorMeta | None = None,
-    activation: str = "none",
-) -> GemmProblem:
-    shape = _shape(input, weight, bias, residual, activation)
-    require_metal_type(input.dtype)
-    out = input._replace(shape=shape, strides=dense_strides(shape))
-    return (
-        _as_gemm(out, None, input, weight, bias, residual, activation)
-        .with_one_row_if_possible()
-        .problem
-    )
 
 
 class _Linear(torch.autograd.Function):
@@ -171,7 +152,6 @@ def _register(name: str, *, prefer_aten_until_tuned: bool) -> private_torch.OpOv
 
 linear = _register("linear", prefer_aten_until_tuned=False)
 layer_linear = _register("_cautious_linear", prefer_aten_until_tuned=True)  # for layers
-PROBLEM_READERS["linear"] = _read_problem
 
 _linear_for_training = Operator(
     schema=f"_linear_for_training{_ARGUMENTS} -> (Tensor, Tensor)",

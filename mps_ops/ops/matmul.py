@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mps_ops.families.checks import Operand, require_alike, require_metal_type
+from mps_ops.families.checks import Operand, require_alike
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.planner import plan_gemm
-from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.ops.operator import Operator
 from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
-from mps_ops.registry.selection import PROBLEM_READERS
 from mps_ops.runtime import private_torch
-from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 
 def _shape(input: Operand, other: Operand) -> tuple[int, ...]:
@@ -47,13 +45,6 @@ def _as_gemm(out: TensorMeta, input: TensorMeta, other: TensorMeta) -> Gemm:
     if len(input.shape) == 1:
         input, out = input.unsqueezed(0), out.unsqueezed(-2)
     return Gemm.of(input, other, out)
-
-
-def _read_problem(input: TensorMeta, other: TensorMeta) -> GemmProblem:
-    shape = _shape(input, other)
-    require_metal_type(input.dtype)
-    out = input._replace(shape=shape, strides=dense_strides(shape))
-    return _as_gemm(out, input, other).with_one_row_if_possible().problem
 
 
 def _summed_product(left: Tensor, right: Tensor, shape: torch.Size) -> Any:
@@ -97,4 +88,3 @@ matmul = Operator(
     differentiable=_Matmul.apply,
     autocasts=True,
 ).register()
-PROBLEM_READERS["matmul"] = _read_problem

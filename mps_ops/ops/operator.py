@@ -8,6 +8,7 @@ import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.families.checks import require_metal_type
+from mps_ops.registry.selection import PLANNERS
 from mps_ops.runtime import dispatch, private_torch, tracing
 from mps_ops.runtime.plan import Plan, Unsupported, require_small_indices
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
@@ -34,6 +35,7 @@ class Operator:
 
     def register(self) -> private_torch.OpOverload:
         OPERATORS[self.schema.partition("(")[0]] = self
+        PLANNERS[self.schema.partition("(")[0]] = self.plan
         op = dispatch.define(self.schema)
         aten = dispatch.define(f"_stock_{self.schema.lstrip('_')}")
         defaults = private_torch.argument_defaults(op)

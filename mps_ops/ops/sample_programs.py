@@ -13,6 +13,8 @@ from mps_ops.compiler.lowering.activations import FORMULAS
 from mps_ops.compiler.scheduling.schedule import Schedule
 from mps_ops.families.conv.args import ConvArgs
 from mps_ops.families.conv.problem import ConvPass
+from mps_ops.families.gemm.configs import GemmConfig
+from mps_ops.registry.family import KERNEL_SETS, KernelSet
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Kernel, Plan
 from mps_ops.runtime.tensor_meta import dense_strides
@@ -81,3 +83,9 @@ def _planned(inputs: list[Input], result: Node, backward: bool) -> Iterator[Kern
         parts = group.operands, group.buffers, group.results
         group.plan(plan, *([shaping.meta_of(each) for each in part] for part in parts))
     return (each.kernel for each in plan.launches)
+
+
+KERNEL_SETS += [
+    KernelSet("fused loop", kernels_of(LOOPS), typical=3),
+    KernelSet("fused epilogue", kernels_of(EPILOGUES), GemmConfig.unsupported_reason),
+]

@@ -5,7 +5,7 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +13,16 @@ import torch
 from filelock import FileLock
 
 from mps_ops import _C
-from mps_ops.codegen.assembly import kernels_digest
-from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.codegen.assembly import digest_of
+from mps_ops.registry.family import Problem, family_of
 from mps_ops.runtime import settings
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 ATEN = "stock"
 
-_FACTS = ("chip", "cores", "macos", "torch", "kernels")  # the keys of _machine()
+_FACTS = ("chip", "cores", "macos", "torch", "family", "kernels")  # the keys of _machine()
 
 Document = dict[str, Any]  # the file's JSON
 Machine = frozenset[tuple[str, Any]]
@@ -44,6 +44,8 @@ class _TooNew(ValueError):
     pass
 
 
+MIGRATIONS: dict[int, Callable[[Document], Document]] = {}  # by the format that each upgrades
+
 _unsaved: dict[Path, Results] = {}  # what could not be written still holds in this process
 
 
@@ -51,35 +53,16 @@ def path() -> Path:
     return settings.cache_folder() / "tuning.json"
 
 
-def bucket_of(problem: GemmProblem) -> str:
-    """M and the batch go up to a power of two. N and K, which a model fixes, to half an octave."""
-
-    def power_of_two(size: int) -> int:
-        return 1 << max(size - 1, 0).bit_length()
-
-    def half_octave(size: int) -> int:
-        above = power_of_two(size)
-        return 3 * above // 4 if size <= 3 * above // 4 else above
-
-    words = [
-        str(problem.dtype).removeprefix("torch."),
-        problem.orientation,
-        f"batch<={power_of_two(problem.batch)} M<={power_of_two(problem.m)}",
-        f"N<={half_octave(problem.n)} K<={half_octave(problem.k)}",
-        "aligned" if problem.a.vectorized and problem.b.vectorized else "unaligned",
-        "fused" if problem.epilogue.saves_a_launch else "plain",
-    ]
-    return " ".join(words)
+def find(problem: Problem, device: Device) -> Measurement | None:
+    return _known(path()).get(_machine(problem, device), {}).get(family_of(problem).bucket(problem))
 
 
-def find(problem: GemmProblem, device: Device) -> Measurement | None:
-    return _known(path()).get(_machine(device), {}).get(bucket_of(problem))
-
-
-def store(problem: GemmProblem, device: Device, measurement: Measurement) -> None:
+def store(problem: Problem, device: Device, measurement: Measurement) -> None:
     file = path()
     pending = _unsaved.setdefault(file, {})
-    pending.setdefault(_machine(device), {})[bucket_of(problem)] = measurement
+    pending.setdefault(_machine(problem, device), {})[family_of(problem).bucket(problem)] = (
+        measurement
+    )
     try:
         target = Path(os.path.realpath(file))  # so that all links to one file share a lock
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -100,13 +83,15 @@ def reload() -> None:
     _C.clear_plan_cache()
 
 
-def _machine(device: Device) -> Machine:
+def _machine(problem: Problem, device: Device) -> Machine:
+    family = family_of(problem)
     facts = {
         "chip": f"simulator as {device.name}" if device.simulated else device.name,
         "cores": device.cores,
         "macos": ".".join(map(str, device.macos_version[:2])),
         "torch": str(torch.__version__),
-        "kernels": kernels_digest(),
+        "family": family.name,
+        "kernels": digest_of(tuple(family.sources)),
     }
     return frozenset(facts.items())
 
@@ -145,6 +130,8 @@ def _parsed(text: bytes) -> Document:
         if document["format"] <= FORMAT:
             if not isinstance(document["machines"], list):
                 raise TypeError("machines is not a list")
+            while document["format"] < FORMAT:
+                document = MIGRATIONS[document["format"]](document)
             return document
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _Corrupt(f"{type(error).__name__}: {error}") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mps_ops import _C
-from mps_ops.families.gemm.configs import Config
+from mps_ops.registry.family import Config
 
 _configs_by_id: list[Config | None] = [None]
 _open_ids: list[int] = [0]  # the last one counts

@@ -1,102 +1,112 @@
-"""The order of authority: an override, then this Mac's measurements, then the rules."""
+"""Chooses a config. An override outranks this Mac's measurements, and those the heuristics."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 
-from mps_ops.families.gemm import ranking
-from mps_ops.families.gemm.configs import Config, find_by_name
-from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.registry import measurements, overrides
-from mps_ops.runtime import settings
+from mps_ops.registry.family import Config, Problem, Ranking, SomeConfig, family_of
+from mps_ops.runtime import private_torch, settings
+from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.device import Device, required_device
-from mps_ops.runtime.plan import Unsupported
+from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.tensor_meta import TensorMeta
 
-# Each operator adds the function that reads its arguments as a problem.
-PROBLEM_READERS: dict[str, Callable[..., GemmProblem]] = {}
-
-# Each hears of every problem that is planned.
-LISTENERS: list[Callable[[GemmProblem], None]] = []
+PLANNERS: dict[str, Callable[..., object]] = {}  # each operator adds its own, by its name
+LISTENERS: list[Callable[[Problem], None]] = []  # each hears of every problem that is planned
 
 
-def candidates(op: str, *args: Any, **kwargs: Any) -> list[Config]:
-    """The legal configs for this call of `op`, best first. The tensors may be on any device."""
+class _Probe(Plan):
+    """A plan that stops at the first problem, to read it."""
+
+
+class _Found(Exception):
+    pass
+
+
+def candidates(op: str, *args: object, **kwargs: object) -> list[Config]:
+    """Returns the legal configs for this call, best first. The tensors may be on any device."""
     try:
         problem = read_problem(op, *args, **kwargs)
     except Unsupported:
         return []
-    return candidates_for(problem)
+    return list(_rank(problem, required_device()).configs)
 
 
-def candidates_for(problem: GemmProblem) -> list[Config]:
-    return _rank(problem, required_device()).configs
+def read_problem(op: str, *args: object, **kwargs: object) -> Problem:
+    if op not in PLANNERS:
+        known = [name for name in PLANNERS if not name.startswith("_")]
+        raise ValueError(f"no operator {op!r} has configs; the operators are {known}")
+    values = private_torch.bind_arguments(getattr(torch.ops.mps_ops, op).default, args, kwargs)
+    metas = (TensorMeta.of(value) if isinstance(value, torch.Tensor) else value for value in values)
+    try:
+        PLANNERS[op](_Probe(required_device(), 0), *metas)
+    except _Found as found:
+        return cast(Problem, found.args[0])
+    raise Unsupported(f"this call of {op} has no choice of config")
 
 
-def read_problem(op: str, *args: Any, **kwargs: Any) -> GemmProblem:
-    if op not in PROBLEM_READERS:
-        raise ValueError(f"no operator {op!r} has configs; those that do: {list(PROBLEM_READERS)}")
-
-    def describe(value: Any) -> Any:
-        return TensorMeta.of(value) if isinstance(value, torch.Tensor) else value
-
-    named = {name: describe(value) for name, value in kwargs.items()}
-    return PROBLEM_READERS[op](*map(describe, args), **named)
-
-
-def choose(
-    problem: GemmProblem, device: Device, override_id: int, *, prefer_aten_until_tuned: bool = False
-) -> list[Config]:
-    """The configs to try, in order. Raises Unsupported where ATen is the better choice."""
+def plan_with_best_config(
+    plan: Plan,
+    problem: Problem,
+    try_config: Callable[[SomeConfig], bool],
+    *,
+    prefer_aten_until_tuned: bool = False,
+) -> None:
+    """Tries configs until one has added its launches. Raises Unsupported to leave it to ATen."""
+    if isinstance(plan, _Probe):
+        raise _Found(problem)
     for listener in tuple(LISTENERS):
         listener(problem)
-    order, reason, rejections = _rank(problem, device)
-    forced = overrides.forced_config(override_id)
-    if forced is None:
-        if why := reason_for_aten(problem, device, prefer_aten_until_tuned=prefer_aten_until_tuned):
-            raise Unsupported(why)
-    elif rejection := forced.rejection(problem, device):
-        raise ValueError(f"the forced config {forced} cannot run {problem}: it {rejection}")
-    elif mismatch := forced.mismatch(problem):
+    device, forced = plan.device, overrides.forced_config(plan.override_id)
+    configs, reason, rejections = _rank(problem, device)
+    family = family_of(problem)
+    if not isinstance(forced, family.config_type):
+        forced = None
+    elif mismatch := family.override_mismatch(problem, forced, device):
         reason += f"; the forced config {forced} {mismatch}"
     else:
-        order, reason = _with_first(forced, order), "forced by override()"
-    if order and settings.DEBUG_LEVEL >= settings.CHOICES:
-        settings.debug(settings.CHOICES, _explain(problem, order[0], reason, rejections))
-    return order
+        configs, reason = _with_first(forced, configs), "forced by override()"
+    if configs and settings.DEBUG_LEVEL >= settings.CHOICES:
+        settings.debug(settings.CHOICES, _explain(problem, configs[0], reason, rejections))
+    for config in configs:
+        if forced is None and not settings.is_strict():
+            _yield_to_aten(problem, config, device, prefer_aten_until_tuned)
+        if try_config(cast(SomeConfig, config)):
+            return
+    raise Unsupported(f"no kernel is left for {problem}", Cause.SELF_TEST_FAILED)
 
 
-def reason_for_aten(
-    problem: GemmProblem, device: Device, *, prefer_aten_until_tuned: bool
-) -> str | None:
-    if settings.is_strict():
-        return None  # our kernels can do it, and nothing else may
-    if measured := measurements.find(problem, device):
-        return "it measured faster here" if measured.winner == measurements.ATEN else None
-    if prefer_aten_until_tuned and ranking.prefers_aten_until_tuned(problem, device):
-        return (
-            f"{problem} may suit stock better, and has not been measured here: see mps_ops.tune()"
-        )
-    return None
+def _yield_to_aten(problem: Problem, config: Config, device: Device, until_tuned: bool) -> None:
+    """Raises Unsupported if ATen is a better choice than `config`, the best that is left."""
+    family, measured = family_of(problem), measurements.find(problem, device)
+    if measured and measured.winner == measurements.ATEN:
+        raise Unsupported("it measured faster here", Cause.MEASURED_FASTER)
+    has_won = measured and family.config_named(measured.winner, [config])
+    if not until_tuned or device.simulated or has_won:
+        return
+    if reason := family.prefer_aten_until_tuned(problem, config, device):
+        advice = "and has not been measured here: see mps_ops.tune()"
+        raise Unsupported(f"{problem} {reason}, {advice}", Cause.UNTUNED)
 
 
-def _rank(problem: GemmProblem, device: Device) -> ranking.Ranking:
-    by_rule = ranking.rank(problem, device)
-    if measured := measurements.find(problem, device):
-        best = find_by_name(measured.best_config, by_rule.configs)
-        if best is not None:
-            reason = f"measured here, on {measured.problem}"
-            return by_rule._replace(configs=_with_first(best, by_rule.configs), reason=reason)
-    return by_rule
+def _rank(problem: Problem, device: Device) -> Ranking:
+    family = family_of(problem)
+    ranking = family.rank(problem, device)
+    measured = measurements.find(problem, device)
+    if measured and (best := family.config_named(measured.best_config, ranking.configs)):
+        reason = f"measured here, on {measured.problem}"
+        return ranking._replace(configs=_with_first(best, ranking.configs), reason=reason)
+    return ranking
 
 
-def _with_first(config: Config, configs: list[Config]) -> list[Config]:
+def _with_first(config: Config, configs: Sequence[Config]) -> list[Config]:
     return [config, *(other for other in configs if other != config)]
 
 
 def _explain(
-    problem: GemmProblem, chosen: Config, reason: str, rejections: dict[Config, str]
+    problem: Problem, chosen: Config, reason: str, rejections: Mapping[Config, str]
 ) -> str:
     by_reason: dict[str, list[str]] = {}
     for config, why in rejections.items():

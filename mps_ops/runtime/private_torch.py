@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -103,6 +103,23 @@ def returns_list(op: OpOverload) -> bool:
 
 def argument_defaults(op: OpOverload) -> tuple[Any, ...]:
     return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def bind_arguments(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[object]:
+    """Returns all of a call's arguments in the schema's order, with its defaults filled in."""
+    parameters = [
+        inspect.Parameter(
+            argument.name,
+            inspect.Parameter.POSITIONAL_OR_KEYWORD,
+            default=argument.default_value if argument.has_default_value() else inspect._empty,
+        )
+        for argument in op._schema.arguments
+    ]
+    bound = inspect.Signature(parameters).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return list(bound.args)
 
 
 def hidden_from_dynamo(function: Function) -> Function:

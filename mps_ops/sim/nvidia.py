@@ -16,8 +16,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from mps_ops.compiler.scheduling.schedule import plan_group
-from mps_ops.families.gemm.configs import Config
 from mps_ops.registry import overrides
+from mps_ops.registry.family import Config
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Launch, Plan
 from mps_ops.runtime.self_tests import blank

@@ -7,11 +7,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from mps_ops.families.gemm.configs import Config
-from mps_ops.families.gemm.problem import GemmProblem
+from mps_ops.registry.family import Config, Problem
 from mps_ops.tuning import timing
-from mps_ops.tuning.tuner import workload_for
-from mps_ops.tuning.workload import Workload
+from mps_ops.tuning.runner import Runner
 
 OURS = "mps_ops"
 MLX = "MLX"
@@ -19,9 +17,9 @@ MLX = "MLX"
 
 class Row(NamedTuple):
     shape: str
-    m: int
-    k: int
-    n: int
+    m: int | None  # these three are None for a problem that is no GEMM
+    k: int | None
+    n: int | None
     dtype: str
     library: str
     config: str | None
@@ -41,37 +39,38 @@ class _Entrant(NamedTuple):
     fault: str | None
 
 
-def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[Row]:
-    workload = workload_for(problem)
-    baseline, aten_result = workload.baseline, workload.aten_result()
+def compare(label: str, problem: Problem, most_configs: int | None) -> list[Row]:
+    runner = Runner(problem)
+    baseline, aten_result = runner.workload.baseline, runner.aten_result()
 
     def entrant(
         library: str, contender: timing.Contender, result: Tensor, config: Config | None = None
     ) -> _Entrant:
-        fault = workload.fault_in(result, config)
-        return _Entrant(library, contender, workload.error_in(result), fault)
+        fault = runner.fault_in(result, config)
+        return _Entrant(library, contender, runner.error_in(result), fault)
 
-    entrants = {baseline: entrant(baseline, workload.aten(), aten_result)}
-    if on_mlx := _on_mlx(workload):
+    entrants = {baseline: entrant(baseline, runner.aten(), aten_result)}
+    if on_mlx := _on_mlx(runner):
         entrants[MLX] = entrant(MLX, *on_mlx)
-    for config in workload.candidates()[:most_configs]:
-        if (result := workload.result_of(config)) is not None:
-            entrants[str(config)] = entrant(OURS, workload.ours(config), result, config)
+    for config in runner.candidates()[:most_configs]:
+        if (result := runner.result_of(config)) is not None:
+            entrants[str(config)] = entrant(OURS, runner.ours(config), result, config)
 
     timings = timing.race({name: each.contender for name, each in entrants.items()}, entrants)
+    m, k, n = (getattr(problem, side, None) for side in "mkn")
     return [
         Row(
             label,
-            problem.m,
-            problem.k,
-            problem.n,
+            m,
+            k,
+            n,
             str(problem.dtype).removeprefix("torch."),
             library,
             config=None if name == library else name,
             microseconds=1e6 * timings[name].seconds,
             spread=timings[name].spread,
             gflops=problem.flops / timings[name].seconds / 1e9,
-            gbps=workload.bytes_for(aten_result) / timings[name].seconds / 1e9,
+            gbps=runner.bytes_for(aten_result) / timings[name].seconds / 1e9,
             error=error if math.isfinite(error) else None,
             ratio=timings[baseline].seconds / timings[name].seconds,
             fault=fault,
@@ -80,12 +79,12 @@ def compare(label: str, problem: GemmProblem, most_configs: int | None) -> list[
     ]
 
 
-def _on_mlx(workload: Workload) -> tuple[timing.Contender, Tensor] | None:
+def _on_mlx(runner: Runner) -> tuple[timing.Contender, Tensor] | None:
     try:
         import mlx.core as mx
     except ImportError:
         return None
-    dtype = workload.problem.dtype
+    dtype = runner.problem.dtype
     element = getattr(mx, str(dtype).removeprefix("torch."))
 
     def array(tensor: Tensor) -> Any:
@@ -93,6 +92,8 @@ def _on_mlx(workload: Workload) -> tuple[timing.Contender, Tensor] | None:
         mx.eval(made)
         return made
 
-    call = workload.on_mlx(mx, array)
+    call: Any = runner.workload.on_mlx(mx, array)
+    if call is None:
+        return None
     result = torch.from_numpy(numpy.array(call().astype(mx.float32))).to(dtype)
     return lambda repeats: mx.eval([call() for _ in range(repeats)]), result

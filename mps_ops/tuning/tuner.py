@@ -3,34 +3,26 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from torch import Tensor
 from tqdm import tqdm
 
 from mps_ops import _C
-from mps_ops.families.conv.problem import ConvProblem
-from mps_ops.families.conv.workload import ConvWorkload
-from mps_ops.families.gemm.configs import Config
-from mps_ops.families.gemm.problem import GemmProblem
-from mps_ops.families.gemm.workload import GemmWorkload
 from mps_ops.registry import measurements, selection
+from mps_ops.registry.family import Config, Problem, family_of
 from mps_ops.registry.measurements import ATEN, Measurement
 from mps_ops.runtime import settings
 from mps_ops.runtime.device import Device, required_device
 from mps_ops.tuning import timing
-from mps_ops.tuning.workload import Workload
+from mps_ops.tuning.runner import Runner
 
 
 @contextmanager
 def tune() -> Iterator[None]:
     """Notes each product that the block calls, measures the new ones at its end, and remembers."""
     required_device()
-    problems: list[GemmProblem] = []
-
-    def listener(problem: GemmProblem) -> None:
-        problems.append(replace(problem, epilogue=problem.epilogue.without_program()))
-
+    problems: list[Problem] = []
+    listener = problems.append
     selection.LISTENERS.append(listener)
     _C.clear_plan_cache()  # a cached call would go unheard
     try:
@@ -41,11 +33,11 @@ def tune() -> Iterator[None]:
         pass
 
 
-def tune_each(problems: Iterable[GemmProblem], *, again: bool = False) -> Iterator[Measurement]:
+def tune_each(problems: Iterable[Problem], *, again: bool = False) -> Iterator[Measurement]:
     """Each result is stored before the next is begun, so an interruption loses only one."""
     device = required_device()
     by_bucket = {
-        measurements.bucket_of(problem): problem
+        (type(problem), family_of(problem).bucket(problem)): problem
         for problem in problems
         if problem.flops and (again or measurements.find(problem, device) is None)
     }
@@ -59,22 +51,18 @@ def tune_each(problems: Iterable[GemmProblem], *, again: bool = False) -> Iterat
                 yield measurement
 
 
-def workload_for(problem: GemmProblem) -> Workload:
-    return ConvWorkload(problem) if isinstance(problem, ConvProblem) else GemmWorkload(problem)
-
-
-def _measure(problem: GemmProblem, device: Device) -> Measurement | None:
-    workload = workload_for(problem)
+def _measure(problem: Problem, device: Device) -> Measurement | None:
+    runner = Runner(problem)
     contenders = {
-        str(config): workload.ours(config)
-        for config in workload.candidates()
-        if _is_right(config, workload.result_of(config), workload)
+        str(config): runner.ours(config)
+        for config in runner.candidates()
+        if _is_right(config, runner.result_of(config), runner)
     }
     if not contenders:
         return None
     ours = list(contenders)
-    if _is_right(None, workload.aten_result(), workload):
-        contenders[ATEN] = workload.aten()
+    if _is_right(None, runner.aten_result(), runner):
+        contenders[ATEN] = runner.aten()
 
     incumbent = ours[0]
     timings = timing.race(contenders, to_the_end=(incumbent, ATEN))
@@ -89,13 +77,13 @@ def _measure(problem: GemmProblem, device: Device) -> Measurement | None:
     return Measurement(ATEN if aten_wins else best, best, str(problem), microseconds)
 
 
-def _is_right(config: Config | None, result: Tensor | None, workload: Workload) -> bool:
+def _is_right(config: Config | None, result: Tensor | None, runner: Runner) -> bool:
     """No config stands for ATen."""
     if result is None:
         return False
-    if fault := workload.fault_in(result, config):
+    if fault := runner.fault_in(result, config):
         message = (
-            f"mps_ops will not time {config or ATEN} on {workload.problem}: {fault}. "
+            f"mps_ops will not time {config or ATEN} on {runner.problem}: {fault}. "
             "Please report this message with the output of `mps-ops doctor --json`."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -9,8 +9,8 @@ from fusion_support import assert_near, check_fused
 from support import each_dtype, exact, fence, fenced, weights
 
 import mps_ops
-from mps_ops.families.gemm import ranking
 from mps_ops.tuning import tuner
+from mps_ops.tuning.runner import Runner
 
 BHWC = 0, 2, 3, 1
 
@@ -223,8 +223,7 @@ def test_autocast():
             torch.testing.assert_close(actual, expected, rtol=2e-2, atol=2e-2)
 
 
-def test_an_epilogue_stays_fused_where_the_product_is_left_to_stock(monkeypatch, fallbacks_allowed):
-    monkeypatch.setattr(ranking, "prefers_aten_until_tuned", lambda *_: True)
+def test_an_epilogue_stays_fused_where_the_product_is_left_to_stock(products_on_stock):
     model = torch.nn.Sequential(torch.nn.Linear(9, 7), torch.nn.GELU(), torch.nn.Tanh())
     x = fenced(6, 9)
     expected = model.double()(exact(x))
@@ -241,5 +240,5 @@ def test_tune_hears_of_a_fused_product(monkeypatch):
         mps_ops.fuse(gate)(fenced(1, 8), weights(4, 8), fenced(1, 4))
     (problem,) = heard
     assert problem.epilogue.saves_a_launch
-    workload = tuner.workload_for(problem)
+    workload = Runner(problem)
     assert workload.fault_in(workload.result_of(workload.candidates()[0])) is None

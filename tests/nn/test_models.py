@@ -151,7 +151,7 @@ def test_launches_bytes_and_memory_at_real_sizes():
     run_python(
         """
         from benchmarks.model_costs import ALL_OURS, UNTUNED, costs_of, share_on_stock
-        from mps_ops.families.gemm.ranking import SCRATCH_LIMIT
+        from mps_ops.families.gemm.split_k import SCRATCH_LIMIT
 
         for name, way, all_ours, untuned, on_stock in (
             ("gpt2", "compiled", (0.52, 0.42), (0.58, 0.50), 0.94),

@@ -7,15 +7,15 @@ import torch
 from support import assert_matches, exact, fenced, needs_simulator, planned, run_python, weights
 
 import mps_ops
-from mps_ops.catalogue import FAMILIES
 from mps_ops.registry import measurements
+from mps_ops.registry.family import KERNEL_SETS
 from mps_ops.runtime import device, kernels
 from mps_ops.sim.chips import CHIPS
 from tools.macos.skip_simdgroup import skipping
 
 pytestmark = needs_simulator
 
-GEMM = FAMILIES[0].samples()[0]
+GEMM = next(each for each in KERNEL_SETS if each.name == "simdgroup GEMM").samples()[0]
 NEEDS = {
     "linear": lambda: mps_ops.functional.linear(fenced(3, 4), weights(5, 4)),
     "conv2d": lambda: mps_ops.functional.conv2d(fenced(1, 2, 4, 4), fenced(2, 2, 3, 3)),

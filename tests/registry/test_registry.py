@@ -22,8 +22,8 @@ from support import (
 import mps_ops
 from mps_ops.families.gemm import tiles
 from mps_ops.families.gemm.configs import GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
-from mps_ops.families.gemm.ranking import rank
 from mps_ops.registry import candidates, override
+from mps_ops.registry.family import family_of
 from mps_ops.sim.chips import CHIPS
 
 
@@ -107,7 +107,7 @@ def test_mpp_is_offered_from_macos_26_2_and_is_the_default_from_m5():
     problem = mps_ops.registry.selection.read_problem("linear", x, x)
 
     def offered(chip, macos):
-        ranking = rank(problem, replace(CHIPS[chip], macos_version=macos))
+        ranking = family_of(problem).rank(problem, replace(CHIPS[chip], macos_version=macos))
         mpp = {each.unscheduled() for each in ranking.configs if isinstance(each, MppConfig)}
         return len(mpp), isinstance(ranking.configs[0], MppConfig)
 
@@ -169,14 +169,17 @@ def test_bad_questions():
 
 @needs_simulator
 def test_the_choice_depends_on_shape_dtype_and_chip(simulate):
-    def favourite(m, dtype=torch.float32):
+    def first_choice(m, dtype=torch.float32):
         x, w = (torch.empty(size, 512, dtype=dtype, device="meta") for size in (m, 512))
         return candidates("linear", x, w.t())[0]
 
-    assert len({favourite(20), favourite(40), favourite(512), favourite(512, torch.half)}) == 4
-    on_m1 = favourite(512, torch.half)
+    assert (
+        len({first_choice(20), first_choice(40), first_choice(512), first_choice(512, torch.half)})
+        == 4
+    )
+    on_m1 = first_choice(512, torch.half)
     simulate("M1 Max")
-    assert favourite(512, torch.half) != on_m1
+    assert first_choice(512, torch.half) != on_m1
 
 
 def test_a_growing_sequence_compiles_few_kernels():

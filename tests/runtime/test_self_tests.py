@@ -13,7 +13,7 @@ from support import assert_matches, check_linear, exact, fenced, needs_simulator
 
 import mps_ops
 from mps_ops import _C
-from mps_ops.catalogue import FAMILIES
+from mps_ops.registry.family import KERNEL_SETS
 from mps_ops.runtime import device, kernels, self_test_results, self_tests, settings
 from mps_ops.runtime.plan import Plan
 from mps_ops.runtime.tensor_meta import TensorMeta
@@ -212,7 +212,7 @@ def test_a_gpu_error_that_follows_each_launch_is_the_kernels(operands, monkeypat
         torch.ops.mps_ops.linear(*operands)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize("family", KERNEL_SETS, ids=lambda family: family.name)
 def test_a_trial_launches_the_largest_threadgroup_that_its_kernel_allows(family, simulate):
     simulate("M5" if "MPP" in family.name else "M1")
     for kernel in family.samples()[: family.typical]:
@@ -241,7 +241,7 @@ def test_a_cache_that_cannot_be_written(operands, untried_kernels):
     assert check_linear(*operands)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+@pytest.mark.parametrize("family", KERNEL_SETS, ids=lambda family: family.name)
 def test_every_trial_notices_slightly_wrong_numbers(family, simulate, monkeypatch):
     simulate("M5")
     kernel = family.samples()[0]

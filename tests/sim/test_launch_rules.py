@@ -11,7 +11,7 @@ from mps_ops.registry import selection
 from mps_ops.runtime import self_tests
 from mps_ops.runtime.native import NativeLaunch, NativePlan
 from mps_ops.sim import executor
-from mps_ops.tuning.tuner import workload_for
+from mps_ops.tuning.runner import Runner
 
 pytestmark = needs_simulator
 
@@ -135,7 +135,7 @@ def test_the_command_buffer_is_committed_once_in_16_launches(handle):
 
 def test_the_tuners_race_commits_our_launches_as_it_goes():
     problem = selection.read_problem("linear", fenced(3, 4), weights(5, 4))
-    workload = workload_for(problem)
+    workload = Runner(problem)
     contender = workload.ours(workload.candidates()[0])
     contender(16)
     assert commits_during(lambda: contender(64)) == 4

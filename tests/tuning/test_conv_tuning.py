@@ -6,27 +6,31 @@ from dataclasses import replace
 import pytest
 import torch
 from conv_support import BCHW, BHWC, check_conv, image, kernel
-from support import fenced
+from support import cause_for_aten, fenced
 
 import mps_ops
 from mps_ops.cli import main
+from mps_ops.families.conv import tiles as conv_tiles
 from mps_ops.families.conv.args import ConvArgs
-from mps_ops.families.conv.planner import problem_of
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.conv.shapes import parse_conv
-from mps_ops.families.conv.workload import ConvWorkload
 from mps_ops.families.gemm import tiles
 from mps_ops.registry import measurements, selection
 from mps_ops.runtime import device
-from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.tuning import timing
+from mps_ops.tuning.runner import Runner
 
-FEW_TILES = (tiles.COLUMNS_8, tiles.SMALL, tiles.DEPTHWISE_BY_RULE[-1], tiles.WINOGRAD)
+FEW_TILES = (
+    conv_tiles.COLUMNS_8,
+    tiles.SMALL,
+    conv_tiles.DEFAULT_DEPTHWISE[-1],
+    conv_tiles.WINOGRAD,
+)
 
 
 @pytest.fixture(autouse=True)
 def _few_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "CONV_TILES", FEW_TILES)
+    monkeypatch.setattr(conv_tiles, "TILES", FEW_TILES)
     monkeypatch.setattr(tiles, "TILES", (tiles.TINY,))
     yield
     measurements.reload()
@@ -34,8 +38,8 @@ def _few_tiles(monkeypatch):
 
 def problem(text, role=ConvPass.FORWARD):
     shape = parse_conv(text)
-    metas = (TensorMeta.of(torch.empty(shape.of(name), device="meta")) for name in role.operands)
-    return problem_of(ConvArgs.on(role, shape, *metas))
+    operands = (torch.empty(shape.of(name), device="meta") for name in role.operands)
+    return selection.read_problem(f"_conv_{role}", *ConvArgs.on(role, shape, *operands)[1:])
 
 
 @pytest.mark.filterwarnings("error")
@@ -56,12 +60,12 @@ def test_tune_checks_and_stores_every_role_and_the_winner_is_used(layout, monkey
     assert len(entry["results"]) == 9
     assert all("stock" in each["microseconds"] for each in entry["results"].values())
     ahead, _ = check_conv("conv2d", x, w, fenced(8, margin=0), activation="relu")
-    assert ahead[-1].config == tiles.WINOGRAD
+    assert ahead[-1].config == conv_tiles.WINOGRAD
 
 
 @pytest.mark.parametrize("role", ConvPass, ids=str)
 def test_a_wrong_result_is_noticed(role):
-    workload = ConvWorkload(problem("9x20x5x6,o24,k2x3,s2,p1,g2", role))
+    workload = Runner(problem("9x20x5x6,o24,k2x3,s2,p1,g2", role))
     result = workload.aten_result().clone()
     assert workload.fault_in(result) is None
     result[-1, -1, -1, -1] += 0.01
@@ -98,11 +102,8 @@ def test_a_bad_convolution_is_named(bad, capsys):
 )
 def test_what_a_layer_leaves_to_stock_until_it_is_measured(text, is_left, fallbacks_allowed):
     real = replace(device.current_device(), simulated=False)
-    assert (
-        bool(selection.reason_for_aten(problem(text), real, prefer_aten_until_tuned=True))
-        == is_left
-    )
-    assert not selection.reason_for_aten(problem(text), real, prefer_aten_until_tuned=False)
+    assert bool(cause_for_aten(problem(text), real, until_tuned=True)) == is_left
+    assert not cause_for_aten(problem(text), real, until_tuned=False)
 
 
 def test_a_layer_is_cautious_in_both_directions(monkeypatch, fallbacks_allowed):

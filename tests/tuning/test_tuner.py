@@ -1,19 +1,31 @@
 """Timings here are scripted: what is under test is what the tuner does with them."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_matches, check_linear, exact, fenced, needs_simulator, weights
+from support import (
+    assert_matches,
+    cause_for_aten,
+    check_linear,
+    exact,
+    fenced,
+    needs_simulator,
+    weights,
+)
 
 import mps_ops
+from mps_ops.codegen import assembly
+from mps_ops.families.conv.family import ConvFamily
 from mps_ops.families.gemm import tiles
 from mps_ops.registry import candidates, measurements, selection
 from mps_ops.registry.measurements import Measurement
 from mps_ops.runtime import device, kernels
+from mps_ops.runtime.causes import Cause
 from mps_ops.sim import executor
 from mps_ops.tuning import timing
 from mps_ops.tuning.timing import Timing
@@ -146,6 +158,7 @@ def test_stock_takes_the_call_where_it_measured_faster(operands, script, as_if_r
     with mps_ops.trace() as trace:
         assert_matches(torch.ops.mps_ops.linear(x, w), exact(x) @ exact(w).t())
     assert "measured faster" in trace.fallbacks[0].reason
+    assert trace.fallbacks[0].cause is Cause.MEASURED_FASTER
     assert check_linear(x, w, activation="relu")  # a fused call is another race
     monkeypatch.setenv("MPS_OPS_STRICT", "1")
     measurements.reload()
@@ -162,17 +175,57 @@ def test_simulator_timings_are_never_a_chips(operands, script, request):
     assert chosen(*operands) != RIVAL
 
 
-@pytest.mark.parametrize("fact", [None, "chip", "cores", "macos", "torch", "kernels"])
+@pytest.mark.parametrize("fact", [None, "chip", "cores", "macos", "torch", "family", "kernels"])
 def test_a_copied_file_holds_on_the_same_kind_of_mac(fact, operands, script):
     script[RIVAL] = [0.5] * 7
     tune(*operands)
     (entry,) = stored()
     entry["machine"].update({fact: "other"} if fact else {})
-    measurements.path().write_text(json.dumps({"format": 1, "machines": [entry]}))
+    measurements.path().write_text(json.dumps({"format": 2, "machines": [entry]}))
     measurements.reload()
     assert (chosen(*operands) == RIVAL) == (fact is None)
     tune(*operands)
     assert entry in stored()
+
+
+@pytest.mark.parametrize(
+    ("file", "addition", "holds"),
+    [
+        ("conv/window.h", "CONSTANT int ADDED = 1;", True),
+        ("gemm/staged_tile.h", "// A remark.", True),
+        ("gemm/staged_tile.h", "CONSTANT int ADDED = 1;", False),
+    ],
+)
+def test_only_an_edit_of_its_own_code_retires_a_familys_results(
+    file, addition, holds, operands, script, monkeypatch, tmp_path, request
+):
+    script[RIVAL] = [0.5] * 7
+    tune(*operands)
+    conv_sources = tuple(ConvFamily.sources)
+    before = assembly.digest_of(conv_sources)
+    monkeypatch.setattr(assembly, "KERNELS", shutil.copytree(assembly.KERNELS, tmp_path / "edited"))
+    with (assembly.KERNELS / file).open("a") as edited:
+        print(addition, file=edited)
+    for cache in assembly.digest_of, assembly.with_includes:
+        cache.cache_clear()
+        request.addfinalizer(cache.cache_clear)
+    assert (str(candidates("linear", *operands)[0]) == RIVAL) == holds
+    assert (assembly.digest_of(conv_sources) == before) == addition.startswith("//")
+
+
+def test_format_1_is_upgraded_with_nothing_lost(operands, script):
+    results = {"float32 NT old": {"winner": "a"}, "float32 conv forward old": {"winner": "b"}}
+    facts = {"chip": "other", "cores": 8, "macos": "14.0", "torch": "2.11.0", "kernels": "unknown"}
+    entry = {"machine": facts, "results": results, "note": "mine"}
+    rewrite({"format": 1, "machines": [entry, "damaged"], "note": "ours"})
+    with pytest.warns(RuntimeWarning, match="damaged"):
+        tune(*operands)
+    document = json.loads(measurements.path().read_text())
+    assert (document["format"], document["note"]) == (2, "ours")
+    assert document["machines"][:3] == [
+        {**entry, "machine": facts | {"family": family}, "results": {bucket: results[bucket]}}
+        for family, bucket in zip(("gemm", "conv"), results, strict=True)
+    ] + ["damaged"]
 
 
 def test_an_interruption_keeps_what_was_measured(operands, script, monkeypatch):
@@ -207,7 +260,7 @@ def test_a_block_that_raises_measures_nothing(operands, script):
         b'{"format": 1, "machines": 7}',
     ],
 )
-def test_a_corrupt_file_is_set_aside(damage, operands, script):
+def test_a_corrupt_file_is_moved_aside(damage, operands, script):
     measurements.path().write_bytes(damage)
     measurements.reload()
     with pytest.warns(RuntimeWarning, match="has moved it to"):
@@ -227,7 +280,7 @@ def test_unknown_fields_are_passed_over_and_kept(operands, script, recwarn):
     tune(*operands)
     (entry,) = stored()
     (bucket,) = entry["results"]
-    document = {"format": 1, "machines": [entry]}
+    document = {"format": 2, "machines": [entry]}
     for level in document, entry, entry["machine"], entry["results"][bucket]:
         level["note"] = ["mine"]
     rewrite(document)
@@ -244,7 +297,7 @@ def test_a_damaged_entry_is_named_and_loses_no_other(bad, operands, script):
     tune(*operands)
     (entry,) = stored()
     entry["results"]["odd"] = bad
-    rewrite({"format": 1, "machines": [bad, entry]})
+    rewrite({"format": 2, "machines": [bad, entry]})
     with pytest.warns(RuntimeWarning, match=r"machines\[0\], machines\[1\].results\['odd'\]"):
         assert chosen(*operands) == RIVAL
     tune(fenced(70, 20), operands[1])
@@ -268,11 +321,11 @@ def test_a_linked_file_is_written_through_its_link(text, operands, script, tmp_p
 
 
 def test_a_file_from_a_newer_release_is_left_alone(operands, script):
-    measurements.path().write_text('{"format": 2}')
+    measurements.path().write_text('{"format": 3}')
     measurements.reload()
     with pytest.warns(RuntimeWarning, match="newer mps_ops"):
         tune(*operands)
-    assert measurements.path().read_text() == '{"format": 2}'
+    assert measurements.path().read_text() == '{"format": 3}'
 
 
 def test_a_cache_that_cannot_be_written_still_tunes_this_process(operands, script, monkeypatch):
@@ -296,11 +349,13 @@ WRITER = """if True:
     import sys, torch
     from mps_ops.registry import selection
     from mps_ops.registry import measurements
+    from mps_ops.runtime.device import set_device
     from mps_ops.sim.chips import CHIPS
 
+    set_device(CHIPS["M1"])
     w = torch.empty(2 ** int(sys.argv[1]), 8, device="meta")
     for power in range(20):
-        problem = choice.read_problem("linear", w.new_empty(2**power, 8), w)
+        problem = selection.read_problem("linear", w.new_empty(2**power, 8), w)
         measurements.store(problem, CHIPS["M1"], measurements.Measurement("a", "a", "", {}))
 """
 
@@ -313,7 +368,7 @@ def test_processes_merge_their_results(tmp_path, monkeypatch):
     assert len(stored()[0]["results"]) == 60
 
 
-class TestLayersAreCautious:
+class TestLayersPreferAtenUntilTuned:
     @pytest.fixture
     def step(self, monkeypatch):
         """One step of training on a large layer. Returns what fell back."""
@@ -334,16 +389,13 @@ class TestLayersAreCautious:
         assert all("has not been measured" in each.reason for each in fallbacks)
 
     def test_nothing_else_is(self, as_if_real):
-        def reason(m=1024, k=1024, prefer_aten_until_tuned=True, **facts):
+        def reason(m=1024, k=1024, until_tuned=True, **facts):
             x, w = (torch.empty(rows, k, device="meta") for rows in (m, 1024))
             gpu = replace(device.current_device(), **facts)
-            problem = selection.read_problem("linear", x, w)
-            return selection.reason_for_aten(
-                problem, gpu, prefer_aten_until_tuned=prefer_aten_until_tuned
-            )
+            return cause_for_aten(selection.read_problem("linear", x, w), gpu, until_tuned)
 
-        assert reason()
-        assert not reason(prefer_aten_until_tuned=False)
+        assert reason() is Cause.UNTUNED
+        assert not reason(until_tuned=False)
         assert not reason(simulated=True)
         assert not reason(m=1023)
         assert not reason(m=255, k=8192)

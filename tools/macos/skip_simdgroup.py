@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from mps_ops import _C
-from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.runtime.device import OLDEST_FAMILY, Device, current_device
 
 _USES_MATRICES = re.compile(r"simdgroup_(matrix|multiply|\w+8x8)|mpp::")
@@ -42,7 +42,7 @@ def skipping(gpu: Device) -> Iterator[list[str]]:
 
     with contextlib.ExitStack() as patches:
         # Plans for another chip are only looked at, so they need no GPU.
-        watch(Config, "rejection", lambda config, problem, device: device.family == gpu.family)
+        watch(GemmConfig, "rejection", lambda config, problem, device: device.family == gpu.family)
         watch(_C, "compile_kernel", lambda source, name: _USES_MATRICES.search(source))
         watch(torch.mps, "compile_shader", lambda source: _USES_MATRICES.search(source))
         watch(subprocess.Popen, "__init__", lambda process, args, *_, **__: _runs_mps_ops(args))

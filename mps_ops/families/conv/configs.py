@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from mps_ops.families.conv.problem import ConvPass, ConvProblem
-from mps_ops.families.gemm.configs import Config, SimdgroupConfig
+from mps_ops.families.gemm.configs import GemmConfig, SimdgroupConfig
 from mps_ops.families.gemm.problem import GemmProblem, OperandLayout
 
 WINOGRAD_SCRATCH_LIMIT = 256_000_000  # bytes
@@ -16,7 +16,7 @@ _LONGEST_LINE = 40  # vec4s, which a thread keeps in registers
 
 
 @dataclass(frozen=True)
-class DepthwiseConfig(Config):
+class DepthwiseConfig(GemmConfig):
     """Its tile is the rows and columns of pixels that one thread computes."""
 
     can_swizzle = False

@@ -12,11 +12,12 @@ from mps_ops.families.conv.kernel import ConvKernel, Macros
 from mps_ops.families.conv.problem import ConvPass, ConvProblem, ConvShape, WindowAxis
 from mps_ops.families.conv.self_test import Sample
 from mps_ops.families.conv.sweeps import PARAMS_FILE, Sweeps, sweeps_of
-from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH, Config
+from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH, GemmConfig
+from mps_ops.families.gemm.heuristics import SIMDGROUPS_TO_FILL_A_CORE
 from mps_ops.families.gemm.problem import Epilogue
-from mps_ops.families.gemm.ranking import SIMDGROUPS_TO_FILL_A_CORE, max_splits
+from mps_ops.families.gemm.split_k import max_splits
 from mps_ops.families.loops.copy import dense_copy
-from mps_ops.ops.sum import sum_slices
+from mps_ops.families.loops.sum import sum_slices
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import Plan, SelfTest
 
@@ -27,7 +28,7 @@ _LEAST_BLOCKS_IN_A_SLICE = 16
 
 @dataclass(frozen=True)
 class DepthwiseKernel(ConvKernel):
-    tile: Config
+    tile: GemmConfig
     down: WindowAxis  # of the largest phase, with no size or padding
     across: WindowAxis
     source_in_quads: bool
@@ -116,7 +117,7 @@ class DepthwiseKernel(ConvKernel):
         return sample.self_test(self.launch)
 
 
-def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: Config) -> bool:
+def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfig) -> bool:
     """Adds its launches, unless its kernel has been disabled."""
     is_grad = conv.role is ConvPass.WEIGHT_GRAD
     planned = conv.with_channels_adjacent(as_if_copied)
@@ -143,7 +144,7 @@ def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: Config) 
     return True
 
 
-def _slice_count(plan: Plan, problem: ConvProblem, config: Config) -> int:
+def _slice_count(plan: Plan, problem: ConvProblem, config: GemmConfig) -> int:
     for_each_slice = cdiv(problem.shape.groups, _CHANNELS) * problem.shape.down.taps
     to_fill = 2 * SIMDGROUPS_TO_FILL_A_CORE * plan.device.cores // for_each_slice
     by_depth = problem.k // (config.tile_n * _LEAST_BLOCKS_IN_A_SLICE)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from mps_ops.families.conv import tiles
 from mps_ops.families.conv.configs import DepthwiseConfig
 from mps_ops.families.conv.problem import ConvPass, ConvProblem
-from mps_ops.families.gemm import heuristics, tiles
-from mps_ops.families.gemm.heuristics import Rule
+from mps_ops.families.gemm import heuristics
+from mps_ops.families.gemm import tiles as gemm_tiles
+from mps_ops.families.gemm.heuristics import Choice
 from mps_ops.runtime.device import Device
 
 # MLX takes Winograd from 4096 pixels and 128 channels. Ours has smaller blocks, which cost less
@@ -15,7 +17,7 @@ _LEAST_PIXELS_FOR_WINOGRAD = 4096
 _LEAST_CHANNELS_FOR_WINOGRAD = 512
 
 
-def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Rule]:
+def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Choice]:
     shape = problem.shape
     if shape.is_depthwise:
         reason = "depthwise: the largest block that fits, as rows and columns share their inputs"
@@ -24,17 +26,17 @@ def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Rule]:
         tile = tiles.COLUMNS_8 if problem.n <= 8 else tiles.COLUMNS_16
         yield tile, "few filters, for which MLX has such a tile too"
     if device.family >= heuristics.FAMILY_WITH_MATRIX_UNITS:
-        rule = tiles.MPP_STAGED, "64 channels of 64 pixels, as in PyTorch's MPP convolution"
-        yield heuristics.shrunk(rule, [tiles.MPP_SMALL], problem, device)
+        rule = gemm_tiles.MPP_STAGED, "64 channels of 64 pixels, as in PyTorch's MPP convolution"
+        yield heuristics.shrunk(rule, [gemm_tiles.MPP_SMALL], problem, device)
     elif (
         problem.m >= _LEAST_PIXELS_FOR_WINOGRAD
         and min(shape.channels, shape.filters) >= _LEAST_CHANNELS_FOR_WINOGRAD
     ):
         yield tiles.WINOGRAD, "a large 3 x 3 layer, as in MLX"
     if problem.n > 32 and (problem.m >= 8192 or problem.role is ConvPass.WEIGHT_GRAD):
-        yield tiles.SQUARE, "MLX's tile from 8192 pixels"
+        yield gemm_tiles.SQUARE, "MLX's tile from 8192 pixels"
     yield heuristics.shrunk(
-        (tiles.SMALL, "MLX's tile for smaller images"), [tiles.TINY], problem, device
+        (gemm_tiles.SMALL, "MLX's tile for smaller images"), [gemm_tiles.TINY], problem, device
     )
 
 
@@ -43,16 +45,16 @@ def _depthwise_tiles(problem: ConvProblem, device: Device) -> list[DepthwiseConf
     work = problem.batch * (problem.k if problem.role is ConvPass.WEIGHT_GRAD else problem.m)
     return [
         tile
-        for tile in tiles.DEPTHWISE_BY_RULE
+        for tile in tiles.DEFAULT_DEPTHWISE
         if 4 * tile.threads * tile.tile_m * tile.tile_n * device.cores <= work
-        or tile == tiles.DEPTHWISE_BY_RULE[-1]
+        or tile == tiles.DEFAULT_DEPTHWISE[-1]
     ]
 
 
 def aten_may_be_faster(problem: ConvProblem, device: Device) -> bool:
     """metalBLAS found ATen level on large 3 x 3 layers. Tiny groups fill little of any tile."""
     if problem.shape.is_depthwise:
-        smallest = tiles.DEPTHWISE_BY_RULE[-1]
+        smallest = tiles.DEFAULT_DEPTHWISE[-1]
         return bool(smallest.rejection(problem, device) or smallest.mismatch(problem))
     if problem.shape.groups > 1 and problem.n < 8:
         return True

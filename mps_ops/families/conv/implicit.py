@@ -11,14 +11,14 @@ from mps_ops.families.conv.kernel import ConvKernel, Macros
 from mps_ops.families.conv.problem import ConvPass, ConvProblem, ConvShape, WindowAxis
 from mps_ops.families.conv.self_test import Sample
 from mps_ops.families.conv.sweeps import PARAMS_FILE, Sweeps, sweeps_of
-from mps_ops.families.gemm.configs import Config, MppConfig
+from mps_ops.families.gemm.configs import GemmConfig, MppConfig
 from mps_ops.families.gemm.kernels import tile_macros
 from mps_ops.families.gemm.planner import mpp_probe
 from mps_ops.families.gemm.problem import Epilogue, OperandLayout
 from mps_ops.families.gemm.self_test import ragged
 from mps_ops.families.gemm.split_k import split_k_length
 from mps_ops.families.loops.copy import dense_copy
-from mps_ops.ops.sum import sum_slices
+from mps_ops.families.loops.sum import sum_slices
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import Plan, SelfTest
 from mps_ops.runtime.tensor_meta import TensorMeta
@@ -28,7 +28,7 @@ _REDUCE_THREADS = 128
 
 @dataclass(frozen=True)
 class ImplicitKernel(ConvKernel):
-    tile: Config  # without a schedule
+    tile: GemmConfig  # without a schedule
     a: OperandLayout
     b: OperandLayout
 
@@ -39,7 +39,7 @@ class ImplicitKernel(ConvKernel):
         return "simdgroup", f"{self.tile} {layouts}", macros
 
     def launch(
-        self, plan: Plan, conv: Conv, config: Config, depth: int = 2**31 - 1, slices: int = 1
+        self, plan: Plan, conv: Conv, config: GemmConfig, depth: int = 2**31 - 1, slices: int = 1
     ) -> None:
         across = cdiv(conv.columns, config.tile_n)
         for index, sweeps in enumerate(sweeps_of(conv.role, conv.shape)):
@@ -82,7 +82,7 @@ class SplitKReduceKernel(ConvKernel):
         return "join", "join", {"THREADS": _REDUCE_THREADS}
 
     def launch(
-        self, plan: Plan, conv: Conv, slices: TensorMeta, config: Config | None = None
+        self, plan: Plan, conv: Conv, slices: TensorMeta, config: GemmConfig | None = None
     ) -> None:
         for sweeps in sweeps_of(conv.role, conv.shape):
             packed = parameters.pack(
@@ -116,7 +116,7 @@ def _rows(conv: Conv, sweeps: Sweeps) -> int:
     return conv.shape.images * sweeps.down.most_outputs * sweeps.across.most_outputs
 
 
-def try_implicit(plan: Plan, conv: Conv, problem: ConvProblem, config: Config) -> bool:
+def try_implicit(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfig) -> bool:
     """Adds its launches, unless one of its kernels has been disabled."""
     role, dtype, epilogue = problem.role, problem.dtype, problem.epilogue
     if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(dtype)):

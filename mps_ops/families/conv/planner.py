@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from mps_ops.families.checks import require_metal_type
 from mps_ops.families.conv.args import ConvArgs
 from mps_ops.families.conv.configs import DepthwiseConfig, WinogradConfig
 from mps_ops.families.conv.depthwise import try_depthwise
@@ -13,19 +12,15 @@ from mps_ops.families.conv.pointwise import as_gemm
 from mps_ops.families.conv.problem import ConvPass, ConvProblem
 from mps_ops.families.conv.sweeps import require_modest_window
 from mps_ops.families.conv.winograd import try_winograd
-from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
 from mps_ops.families.gemm.geometry import Gemm
-from mps_ops.families.gemm.matrix_units import require_no_idle_units
 from mps_ops.families.gemm.planner import try_config
-from mps_ops.registry.selection import choose
+from mps_ops.registry.selection import plan_with_best_config
 from mps_ops.runtime import aten_bugs
-from mps_ops.runtime.causes import Cause
-from mps_ops.runtime.plan import Plan, Unsupported
+from mps_ops.runtime.plan import Plan
 from mps_ops.runtime.tensor_meta import (
-    LARGEST_ALIGNMENT,
     TensorMeta,
-    dense_strides,
     is_channels_last,
 )
 
@@ -41,17 +36,16 @@ def plan_conv(
         aten_bugs.guard_channels_last_backward()
     conv = Conv.of(call, out, preactivation, fused)
     problem, gemm = read_conv(conv)
-    for config in choose(
-        problem, plan.device, plan.override_id, prefer_aten_until_tuned=call.prefer_aten_until_tuned
-    ):
-        if call.prefer_aten_until_tuned:
-            require_no_idle_units(plan, problem, config)
-        if try_config(plan, gemm, config) if gemm else _try_config(plan, conv, problem, config):
-            return
-    raise Unsupported(f"no kernel is left for {problem}", Cause.SELF_TEST_FAILED)
+
+    def attempt(config: GemmConfig) -> bool:
+        return try_config(plan, gemm, config) if gemm else _try_config(plan, conv, problem, config)
+
+    plan_with_best_config(
+        plan, problem, attempt, prefer_aten_until_tuned=call.prefer_aten_until_tuned
+    )
 
 
-def _try_config(plan: Plan, conv: Conv, problem: ConvProblem, config: Config) -> bool:
+def _try_config(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfig) -> bool:
     if isinstance(config, DepthwiseConfig):
         return try_depthwise(plan, conv, problem, config)
     if isinstance(config, WinogradConfig):
@@ -77,12 +71,3 @@ def read_conv(conv: Conv) -> tuple[ConvProblem, Gemm | None]:
     layouts = conv.for_implicit_gemm(as_if_copied).layouts()
     sizes = m, conv.columns, k, shape.groups * phases
     return ConvProblem(*sizes, conv.source.dtype, *layouts, conv.epilogue, **facts), None
-
-
-def problem_of(call: ConvArgs) -> ConvProblem:
-    """Its tensors are TensorMetas."""
-    shape = call.result_shape()
-    require_metal_type(call.source.dtype)
-    strides = dense_strides(shape, call.result_is_channels_last())
-    out = call.source._replace(shape=shape, strides=strides, alignment=LARGEST_ALIGNMENT)
-    return read_conv(Conv.of(call, out))[0]

@@ -1,8 +1,10 @@
 """Convolutions to measure on, from public models, and the notation that names one."""
 
+import math
 import re
 
-from mps_ops.families.conv.problem import ConvShape, WindowAxis
+from mps_ops.families.conv.problem import ConvPass, ConvShape, WindowAxis
+from mps_ops.registry.family import BenchmarkShape
 
 NOTATION = "NxCxHxW,oFILTERS,kKERNEL[,sSTRIDE][,pPADDING][,dDILATION][,gGROUPS]"
 
@@ -66,3 +68,19 @@ def parse_conv(text: str) -> ConvShape:
     if any(each.travel < 0 for each in window_axes):
         raise ValueError(f"the kernel of {text!r} is larger than its padded input")
     return shape
+
+
+def for_benchmarks(label: str, text: str) -> BenchmarkShape:
+    """Describes the forward pass of a convolution, in channels_last."""
+    shape = parse_conv(text)
+    sizes = [shape.of(name) for name in ConvPass.FORWARD.value]
+    _, _, stride, dilation, padding, _ = zip(*shape.window_axes, strict=True)
+    others = None, stride, padding, dilation, shape.groups
+    largest = max(map(math.prod, sizes))
+    return BenchmarkShape(label, shape.flops, largest, "conv2d", sizes[:2], others, True)
+
+
+BENCHMARK_SHAPES: dict[str, list[BenchmarkShape]] = {"conv": []}
+for _model, _text in REFERENCE_CONVS:
+    BENCHMARK_SHAPES["conv"].append(for_benchmarks(f"{_model} {_text}", _text))
+    BENCHMARK_SHAPES.setdefault(_model, []).append(BENCHMARK_SHAPES["conv"][-1])

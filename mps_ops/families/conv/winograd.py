@@ -18,7 +18,7 @@ from mps_ops.families.conv.kernel import ConvKernel, Macros
 from mps_ops.families.conv.problem import ConvPass, ConvProblem, ConvShape, WindowAxis
 from mps_ops.families.conv.self_test import Sample
 from mps_ops.families.conv.sweeps import sweeps_of
-from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.kernels import GemmKernel
 from mps_ops.families.gemm.problem import Epilogue, OperandLayout
@@ -55,7 +55,7 @@ class _Transform(ConvKernel):
         conv: Conv,
         planes: TensorMeta,
         first_row: int = 0,
-        config: Config | None = None,
+        config: GemmConfig | None = None,
     ) -> None:
         (sweeps,) = sweeps_of(conv.role, conv.shape)
         down, across = map(parameters.divisor, _blocks(conv))

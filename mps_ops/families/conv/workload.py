@@ -2,22 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from mps_ops.families.conv.args import ConvArgs
-from mps_ops.families.conv.planner import problem_of
 from mps_ops.families.conv.problem import ConvPass, ConvProblem
 from mps_ops.families.conv.reference import convolve_exactly
 from mps_ops.families.conv.self_test import unit_scale
-from mps_ops.families.gemm.configs import Config
-from mps_ops.ops.convolution import PRIVATE
-from mps_ops.registry.selection import candidates_for
-from mps_ops.runtime import private_torch, self_tests
-from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
-from mps_ops.tuning.workload import Workload, spread_over
+from mps_ops.families.gemm.workload import EpilogueWorkload
+from mps_ops.registry.workload import ToMlx, spread_over
+from mps_ops.runtime import self_tests
+from mps_ops.runtime.tensor_meta import dense_strides
 
 _CHECKED_LINES = 4  # of groups, and of the result's channels in each; all their pixels are checked
 _PIECE = 8  # channels or images at a time, as ATen unfolds its whole input
@@ -31,12 +29,12 @@ _AXES = {
 }
 
 
-class ConvWorkload(Workload):
+class ConvWorkload(EpilogueWorkload):
     baseline = "F.conv2d"
     problem: ConvProblem
 
     def __init__(self, problem: ConvProblem) -> None:
-        self.problem = problem
+        self.problem = problem = replace(problem, epilogue=problem.epilogue.without_program())
         role, shape, epilogue = problem.role, problem.shape, problem.epilogue
         generator = torch.Generator().manual_seed(0)
 
@@ -60,17 +58,10 @@ class ConvWorkload(Workload):
             activation=epilogue.activation,
             channels_last=result[1],
         )
-        self._operator, self._arguments = f"_conv_{role}", list(self._described[1:])
-        self._call = functools.partial(private_torch.fast_call(PRIVATE[role]), *self._arguments)
+        self.operator, self.arguments = f"_conv_{role}", list(self._described[1:])
         self._groups = spread_over(shape.groups, _CHECKED_LINES)
 
-    def candidates(self) -> list[Config]:
-        metas = (
-            TensorMeta.of(each) if isinstance(each, Tensor) else each for each in self._described
-        )
-        return candidates_for(problem_of(ConvArgs._make(metas)))
-
-    def on_mlx(self, mx: Any, array: Callable[[Tensor], Any]) -> Callable[[], Any]:
+    def on_mlx(self, mx: ModuleType, array: ToMlx) -> Callable[[], object]:
         x, w = (array(self.operands[name].permute(0, 2, 3, 1)) for name in ("source", "other"))
         call = self._described
         window = call.stride, call.padding, call.dilation, call.groups
@@ -85,7 +76,7 @@ class ConvWorkload(Workload):
             axis,
         )
 
-    def _sample(self, whole: Tensor) -> Tensor:
+    def sample(self, whole: Tensor) -> Tensor:
         role = self.problem.role
         whole = whole.expand(self.problem.shape.of(role.result))
         groups = (self._group(whole, role.result, group) for group in self._groups)

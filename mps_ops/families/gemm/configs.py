@@ -1,13 +1,12 @@
 """The kinds of GEMM kernel, what can be set on each, and what each needs."""
 
 import math
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, TypeVar
 
 from mps_ops.families.gemm.problem import VECTOR_BYTES, GemmProblem
+from mps_ops.registry.family import Config
 from mps_ops.runtime import settings
 from mps_ops.runtime.device import OLDEST_FAMILY, Device
 from mps_ops.runtime.integers import cdiv
@@ -20,11 +19,11 @@ _MPP_PITCH_LIMIT = 2**16  # elements; llama.cpp#27064 reports wrong results from
 _MOST_PASSES = 4  # over b, for a kernel that stages nothing
 _MOST_GATHERS = 32  # by one thread in one step; each holds a place in registers
 
-SomeConfig = TypeVar("SomeConfig", bound="Config")
+SomeConfig = TypeVar("SomeConfig", bound="GemmConfig")
 
 
 @dataclass(frozen=True)
-class Config(ABC):
+class GemmConfig(Config, ABC):
     tile_m: int
     tile_n: int
     # These two are read at run time, so they cost no compilation.
@@ -33,7 +32,6 @@ class Config(ABC):
 
     can_swizzle: ClassVar[bool] = True
     can_split: ClassVar[bool] = True
-    error_allowance: ClassVar[int] = 1  # times the error of a sum that is rounded once
 
     def __post_init__(self) -> None:
         if self.splits < 1 or self.swizzle < 1 or self.swizzle & (self.swizzle - 1):
@@ -95,7 +93,7 @@ class Config(ABC):
 
 
 @dataclass(frozen=True)
-class SimdgroupConfig(Config):
+class SimdgroupConfig(GemmConfig):
     tile_k: int
     simdgroups_m: int
     simdgroups_n: int
@@ -121,7 +119,7 @@ class SimdgroupConfig(Config):
 
 
 @dataclass(frozen=True)
-class _CooperativeConfig(Config):
+class _CooperativeConfig(GemmConfig):
     """All of its simdgroups work on the whole tile."""
 
     simdgroups: int
@@ -151,7 +149,7 @@ class MppConfig(_CooperativeConfig):
             return "needs macOS {}.{} or later".format(*OLDEST_MPP_MACOS)
         if (version := settings.shader_options().metal_version) not in (None, "4.0"):
             return f"needs Metal 4.0, but PYTORCH_MPS_METAL_VERSION is {version}"
-        return Config.unsupported_reason(device)
+        return GemmConfig.unsupported_reason(device)
 
     def mismatch(self, problem: GemmProblem) -> str | None:
         if problem.gathers:
@@ -195,13 +193,3 @@ class GemvConfig(ThinConfig):
         if problem.b.k_contiguous != self.b_k_contiguous:
             return "is for weights of the other orientation"
         return super().mismatch(problem)
-
-
-def find_by_name(name: str, configs: Iterable[Config]) -> Config | None:
-    """The config that prints as `name`, if its tile is among these, under any schedule."""
-    found = re.fullmatch(r"(.*?)(?: swizzle(2|4|8|16))?(?: split([1-9]\d{0,2}))?", name, re.DOTALL)
-    assert found is not None
-    for config in configs:
-        if str(config.unscheduled()) == found[1]:
-            return replace(config, swizzle=int(found[2] or 1), splits=int(found[3] or 1))
-    return None

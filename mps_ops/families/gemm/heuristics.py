@@ -7,20 +7,21 @@ on an Apple GPU.
 from collections.abc import Iterator
 
 from mps_ops.families.gemm import tiles
-from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.runtime.device import Device
 
 LEAST_SIDE_FOR_ATEN = 256  # below it, a GEMM is not bound by arithmetic
 LEAST_FLOPS_FOR_ATEN = 2 * 1024**3
 FAMILY_WITH_MATRIX_UNITS = 10  # M5
+SIMDGROUPS_TO_FILL_A_CORE = 24  # metal-benchmarks, on M1 and M2
 # Without its matrix units, an M5 does 21 to 29 FLOP in the time that it moves a byte.
 MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY = 32
 
 _LEAST_FLOPS_FOR_MATRIX_UNITS = 2**26  # fewer take an M5 about as long as ATen's launch does
 _MOST_CORES_OF_A_BASE_CHIP = 10
 
-Rule = tuple[Config, str]  # with its reason
+Choice = tuple[GemmConfig, str]  # with its reason
 
 
 def aten_may_be_faster(problem: GemmProblem) -> bool:
@@ -49,7 +50,7 @@ def gains_from_matrix_units(problem: GemmProblem, elements: int | None = None) -
     return problem.dtype.itemsize == 2 and bound_by_arithmetic and is_large
 
 
-def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Rule]:
+def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Choice]:
     if problem.m == 1:
         yield _gemv_tile(problem)
     elif problem.m <= 16:
@@ -59,7 +60,7 @@ def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Rule]:
     yield shrunk(_simdgroup_tile(problem, device), [tiles.SMALL, tiles.TINY], problem, device)
 
 
-def _gemv_tile(problem: GemmProblem) -> Rule:
+def _gemv_tile(problem: GemmProblem) -> Choice:
     if not problem.b.k_contiguous:
         return tiles.GEMV_ACROSS, "M=1: lanes read whole cache lines along N"
     if problem.k * problem.dtype.itemsize >= 16 * tiles.GEMV_DEEP.threads * 2:
@@ -70,14 +71,14 @@ def _gemv_tile(problem: GemmProblem) -> Rule:
     return tiles.GEMV_SHALLOW, "M=1: four outputs for each simdgroup, as in MLX"
 
 
-def _thin_tile(problem: GemmProblem) -> Rule:
+def _thin_tile(problem: GemmProblem) -> Choice:
     reason = "M up to 16 is bound by memory; MLX and ggml have such a kernel too"
     if problem.b.k_contiguous:
         return tiles.THIN_8 if problem.m <= 8 else tiles.THIN_16, reason
     return tiles.THIN_8_WIDE if problem.m <= 8 else tiles.THIN_16_WIDE, reason
 
 
-def _mpp_tile(problem: GemmProblem) -> Rule:
+def _mpp_tile(problem: GemmProblem) -> Choice:
     side = max(problem.m, problem.n)
     if side <= 256:
         return tiles.MPP_SMALL, "metalBLAS's tile on an M5 Pro for sides up to 256"
@@ -88,7 +89,7 @@ def _mpp_tile(problem: GemmProblem) -> Rule:
     return tiles.MPP_SQUARE, "metalBLAS's default tile on an M5 Pro"
 
 
-def _simdgroup_tile(problem: GemmProblem, device: Device) -> Rule:
+def _simdgroup_tile(problem: GemmProblem, device: Device) -> Choice:
     if problem.m <= 24:
         return tiles.SHORT_16, "PyTorch's tile for M up to 24"
     if problem.m <= 48:
@@ -102,7 +103,9 @@ def _simdgroup_tile(problem: GemmProblem, device: Device) -> Rule:
     return tiles.SQUARE, "MLX's tile for float32 on base chips"
 
 
-def shrunk(rule: Rule, smaller_tiles: list[Config], problem: GemmProblem, device: Device) -> Rule:
+def shrunk(
+    rule: Choice, smaller_tiles: list[GemmConfig], problem: GemmProblem, device: Device
+) -> Choice:
     tile, reason = rule
     for smaller in smaller_tiles:
         is_smaller = smaller.tile_m <= tile.tile_m and smaller.tile_n <= tile.tile_n

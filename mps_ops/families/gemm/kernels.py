@@ -5,7 +5,13 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
-from mps_ops.families.gemm.configs import Config, GemvConfig, MppConfig, SimdgroupConfig, ThinConfig
+from mps_ops.families.gemm.configs import (
+    GemmConfig,
+    GemvConfig,
+    MppConfig,
+    SimdgroupConfig,
+    ThinConfig,
+)
 from mps_ops.families.gemm.epilogue import assemble_with, name_suffix
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
@@ -23,7 +29,7 @@ _FILES = {
 
 @dataclass(frozen=True)
 class GemmKernel(Kernel):
-    tile: Config  # without a schedule
+    tile: GemmConfig  # without a schedule
     dtype: torch.dtype
     a: OperandLayout
     b: OperandLayout
@@ -31,7 +37,7 @@ class GemmKernel(Kernel):
     aligned: bool = False  # no tile hangs over an edge. Only MPP gains by knowing
 
     @classmethod
-    def for_problem(cls, config: Config, problem: GemmProblem) -> "GemmKernel":
+    def for_problem(cls, config: GemmConfig, problem: GemmProblem) -> "GemmKernel":
         epilogue = problem.epilogue
         if not isinstance(config, SimdgroupConfig):
             epilogue = epilogue._replace(addends_in_pairs=False)
@@ -59,7 +65,7 @@ class GemmKernel(Kernel):
             self.epilogue, self.dtype, file, KERNEL_NAME=self.name, ALIGNED=self.aligned, **macros
         )
 
-    def launch(self, plan: Plan, gemm: Gemm, config: Config, flops: int = 0) -> None:
+    def launch(self, plan: Plan, gemm: Gemm, config: GemmConfig, flops: int = 0) -> None:
         matrices = gemm.matrices
         across, down = cdiv(matrices.n, config.tile_n), cdiv(matrices.m, config.tile_m)
         swizzle = config.swizzle if config.can_swizzle else 1
@@ -87,7 +93,7 @@ class GemmKernel(Kernel):
 
 
 def tile_macros(
-    tile: Config, a: OperandLayout, b: OperandLayout
+    tile: GemmConfig, a: OperandLayout, b: OperandLayout
 ) -> tuple[str, dict[str, str | int]]:
     """And the layouts' part of a kernel's name."""
     macros = {name.upper(): value for name, value in asdict(tile).items()}
@@ -103,7 +109,7 @@ def tile_macros(
     return of_a + of_b, macros
 
 
-def _depth(tile: Config) -> int:
+def _depth(tile: GemmConfig) -> int:
     if isinstance(tile, GemvConfig):
         return 8 * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
     if isinstance(tile, ThinConfig):

@@ -1,34 +1,29 @@
 """Plans a matrix product with its epilogue, for every operator that is one."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from mps_ops.families.gemm import split_k, tiles
-from mps_ops.families.gemm.configs import Config, MppConfig
+from mps_ops.families.gemm.configs import GemmConfig, MppConfig
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.kernels import GemmKernel
-from mps_ops.families.gemm.matrix_units import require_no_idle_units
 from mps_ops.families.gemm.problem import Epilogue, OperandLayout
-from mps_ops.registry.selection import choose
-from mps_ops.runtime.causes import Cause
-from mps_ops.runtime.plan import Kernel, Plan, Unsupported
+from mps_ops.registry.selection import plan_with_best_config
+from mps_ops.runtime.plan import Kernel, Plan
 
 
 def plan_gemm(plan: Plan, gemm: Gemm, *, prefer_aten_until_tuned: bool = False) -> None:
-    """Layers are `cautious`: they leave large problems to ATen until those are measured."""
+    """Layers `prefer_aten_until_tuned`: they leave large problems to ATen until measured."""
     gemm = gemm.with_one_row_if_possible()
-    for config in choose(
-        gemm.problem, plan.device, plan.override_id, prefer_aten_until_tuned=prefer_aten_until_tuned
-    ):
-        if prefer_aten_until_tuned:
-            require_no_idle_units(plan, gemm.problem, config)
-        if try_config(plan, gemm, config):
-            return
-    raise Unsupported(f"no kernel is left for {gemm.problem}", Cause.SELF_TEST_FAILED)
+    attempt = functools.partial(try_config, plan, gemm)
+    plan_with_best_config(
+        plan, gemm.problem, attempt, prefer_aten_until_tuned=prefer_aten_until_tuned
+    )
 
 
-def try_config(plan: Plan, gemm: Gemm, config: Config) -> bool:
+def try_config(plan: Plan, gemm: Gemm, config: GemmConfig) -> bool:
     """Adds its launches, unless one of its kernels has been disabled."""
     problem = gemm.problem
     if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(problem.dtype)):

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from mps_ops.registry.family import BenchmarkShape
+
 
 class Shape(NamedTuple):
     label: str
@@ -12,6 +14,12 @@ class Shape(NamedTuple):
     @property
     def flops(self) -> int:
         return 2 * self.m * self.k * self.n
+
+    def for_benchmarks(self) -> BenchmarkShape:
+        label, m, k, n = self
+        return BenchmarkShape(
+            label, self.flops, max(m * k, n * k, m * n), "linear", [(m, k), (n, k)]
+        )
 
 
 REFERENCE_SHAPES = (
@@ -31,3 +39,4 @@ REFERENCE_SHAPES = (
     Shape("both-odd", 197, 513, 195),
     Shape("tiny", 1, 64, 32),
 )
+BENCHMARK_SHAPES = {"linear": [shape.for_benchmarks() for shape in REFERENCE_SHAPES]}

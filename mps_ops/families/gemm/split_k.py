@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
-from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.epilogue import assemble_with, name_suffix
 from mps_ops.families.gemm.geometry import Gemm, Matrices, MatrixStrides
 from mps_ops.families.gemm.kernels import GemmKernel
 from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
-from mps_ops.families.gemm.ranking import max_splits
 from mps_ops.families.gemm.self_test import gemm_self_test
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import Kernel, Plan, SelfTest
 from mps_ops.runtime.tensor_meta import TensorMeta
+
+SCRATCH_LIMIT = 64_000_000  # bytes, for the partial sums
 
 _THREADS = 128
 _K_ALIGNMENT = 64  # keeps vector loads aligned, and every slice but the last in whole tiles
@@ -41,7 +42,7 @@ class SplitKReduceKernel(Kernel):
         )
 
     def launch(
-        self, plan: Plan, gemm: Gemm, slices: TensorMeta, config: Config | None = None
+        self, plan: Plan, gemm: Gemm, slices: TensorMeta, config: GemmConfig | None = None
     ) -> None:
         """`slices` is dense: (slices, batch, m, n)."""
         count, batch, m, n = slices.shape
@@ -64,7 +65,11 @@ class SplitKReduceKernel(Kernel):
         )
 
 
-def split_k_length(problem: GemmProblem, config: Config) -> int | None:
+def max_splits(problem: GemmProblem) -> int:
+    return SCRATCH_LIMIT // max(4 * problem.batch * problem.m * problem.n, 1)
+
+
+def split_k_length(problem: GemmProblem, config: GemmConfig) -> int | None:
     """None if the product stays whole."""
     splits = min(config.splits, max_splits(problem))
     if splits < 2:
@@ -73,14 +78,16 @@ def split_k_length(problem: GemmProblem, config: Config) -> int | None:
     return depth if depth < problem.k else None
 
 
-def split_kernels(problem: GemmProblem, config: Config) -> tuple[GemmKernel, SplitKReduceKernel]:
+def split_kernels(
+    problem: GemmProblem, config: GemmConfig
+) -> tuple[GemmKernel, SplitKReduceKernel]:
     partial = replace(problem, epilogue=Epilogue(is_partial=True))
     return GemmKernel.for_problem(config, partial), SplitKReduceKernel.of(
         problem.dtype, problem.epilogue
     )
 
 
-def launch_split(plan: Plan, gemm: Gemm, config: Config, depth: int) -> None:
+def launch_split(plan: Plan, gemm: Gemm, config: GemmConfig, depth: int) -> None:
     m, n, k, batch_sizes, a, b, *_ = gemm.matrices
     count = cdiv(k, depth)
     slices = plan.allocate((count, gemm.matrices.batch, m, n), torch.float32)

@@ -10,6 +10,7 @@ from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
 from mps_ops.families.axes import Axis, merge_axes, merged, strided_axes
 from mps_ops.families.samples import fenced_sample
+from mps_ops.registry.family import KERNEL_SETS, KernelSet
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import Kernel, Plan, SelfTest
 from mps_ops.runtime.tensor_meta import TensorMeta
@@ -109,3 +110,8 @@ def _launch_transpose(
     plan.launch(
         TransposeKernel(out.dtype), [source, out], packed, groups=groups, group_size=_THREADS
     )
+
+
+KERNEL_SETS.append(
+    KernelSet("copy", lambda dtype: iter([CopyKernel(dtype), TransposeKernel(dtype)]), typical=2)
+)

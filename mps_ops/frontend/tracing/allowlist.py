@@ -33,7 +33,6 @@ _MODES = (
     torch.inference_mode,
     torch.autocast,
     torch.cuda.amp.autocast,
-    torch.cpu.amp.autocast,
     contextlib.nullcontext,
 )
 _BUILTINS = """abs all any bool complex dict divmod enumerate filter float format frozenset getattr

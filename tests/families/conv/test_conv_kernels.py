@@ -9,13 +9,14 @@ from conv_support import BCHW, BHWC, check_conv, image, kernel, names, planned_c
 from support import each_dtype, exact, fence, fenced
 
 import mps_ops
+from mps_ops.families.conv import tiles as conv_tiles
 from mps_ops.families.conv import winograd
 from mps_ops.families.conv.configs import WINOGRAD_SCRATCH_LIMIT, DepthwiseConfig, WinogradConfig
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.conv.shapes import REFERENCE_CONVS
 from mps_ops.families.gemm import tiles
 from mps_ops.families.gemm.configs import MppConfig
-from mps_ops.families.gemm.ranking import SCRATCH_LIMIT
+from mps_ops.families.gemm.split_k import SCRATCH_LIMIT
 from mps_ops.registry import candidates, override
 from mps_ops.sim.chips import CHIPS
 
@@ -31,7 +32,9 @@ def in_ci_but(usual, configs):
 
 @pytest.mark.parametrize(
     "tile",
-    in_ci_but((tiles.SQUARE, tiles.MPP_STAGED), tiles.IMPLICIT_TILES + tiles.IMPLICIT_MPP_TILES),
+    in_ci_but(
+        (tiles.SQUARE, tiles.MPP_STAGED), conv_tiles.IMPLICIT_TILES + conv_tiles.IMPLICIT_MPP_TILES
+    ),
 )
 def test_every_implicit_tile_in_every_role_around_its_size(tile, request):
     if isinstance(tile, MppConfig):
@@ -71,7 +74,7 @@ def test_split_k_in_every_role(layout):
 
 class TestDepthwise:
     @pytest.mark.parametrize(
-        "tile", in_ci_but((tiles.DEPTHWISE_BY_RULE[0],), tiles.DEPTHWISE_TILES)
+        "tile", in_ci_but((conv_tiles.DEFAULT_DEPTHWISE[0],), conv_tiles.DEPTHWISE_TILES)
     )
     def test_every_block_around_its_size(self, tile):
         for more in -1, 0, 1:
@@ -123,13 +126,13 @@ class TestWinograd:
             image(2, channels, 7, 6, layout=layout),
             kernel(filters, channels, 3, 3, layout=layout),
         )
-        with override(tiles.WINOGRAD):
+        with override(conv_tiles.WINOGRAD):
             ahead, back = check_conv(
                 "conv2d", x, w, fenced(filters), activation="relu", padding=padding
             )
         assert names(ahead).count("winograd") == names(back).count("winograd") == 3
 
-    @pytest.mark.parametrize("tile", in_ci_but((tiles.WINOGRAD,), tiles.WINOGRAD_TILES))
+    @pytest.mark.parametrize("tile", in_ci_but((conv_tiles.WINOGRAD,), conv_tiles.WINOGRAD_TILES))
     @pytest.mark.parametrize("offset", [0, 10])
     def test_the_error_bounds_of_the_manual(self, tile, offset):
         for dtype in torch.float16, torch.float32:
@@ -152,12 +155,12 @@ class TestWinograd:
     def test_large_inputs_do_not_overflow_in_the_transform(self):
         x = torch.full((1, 16, 6, 6), 60000.0, dtype=torch.half, device="mps")
         w = torch.full((8, 16, 3, 3), 2.0**-8, dtype=torch.half, device="mps")
-        with override(tiles.WINOGRAD):
+        with override(conv_tiles.WINOGRAD):
             assert (conv2d(x, w).cpu() == torch.tensor(60000 * 144 / 256).half()).all()
 
     def test_rounds_reuse_the_scratch(self, monkeypatch):
         monkeypatch.setattr(winograd, "WINOGRAD_SCRATCH_LIMIT", 50_000)
-        with override(tiles.WINOGRAD):
+        with override(conv_tiles.WINOGRAD):
             ahead, _ = check_conv(
                 "conv2d", image(3, 16, 11, 9), kernel(24, 16, 3, 3), backward=False
             )
@@ -192,7 +195,7 @@ class TestWinograd:
     [
         ("32x96x112x112,o96,k3,s2,p1,g96", DepthwiseConfig),
         ("1x512x128x128,o512,k3,p1", WinogradConfig),
-        ("1x128x512x512,o3,k3,p1", tiles.COLUMNS_8),
+        ("1x128x512x512,o3,k3,p1", conv_tiles.COLUMNS_8),
         ("32x64x56x56,o64,k3,p1", tiles.SQUARE),
         ("1x256x14x14,o256,k3,p1", tiles.SMALL),
     ],
@@ -223,10 +226,10 @@ def test_a_new_image_size_compiles_few_kernels():
 
 def test_a_config_for_one_kind_passes_over_the_others():
     x, w = image(1, 8, 5, 5), kernel(8, 8, 3, 3)
-    for config in tiles.THIN_8, tiles.DEPTHWISE_TILES[0]:
+    for config in tiles.THIN_8, conv_tiles.DEPTHWISE_TILES[0]:
         with override(config):
             (launch,), _ = check_conv("conv2d", x, w, backward=False)
-        assert launch.config == tiles.COLUMNS_8
-    with override(tiles.WINOGRAD), mps_ops.trace() as trace:
+        assert launch.config == conv_tiles.COLUMNS_8
+    with override(conv_tiles.WINOGRAD), mps_ops.trace() as trace:
         mps_ops.functional.linear(fenced(20, 8), fenced(8, 8))
     assert not isinstance(trace.launches[0].config, WinogradConfig)

@@ -1,4 +1,4 @@
-"""The convolution kernels' part of the catalogue. Each family starts with three typical ones."""
+"""Every variant of the convolution kernels. Each set starts with three typical ones."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import torch
 
+from mps_ops.families.conv import tiles
 from mps_ops.families.conv.depthwise import DepthwiseKernel
-from mps_ops.families.conv.implicit import ImplicitKernel
+from mps_ops.families.conv.implicit import ImplicitKernel, SplitKReduceKernel
 from mps_ops.families.conv.problem import ConvPass, WindowAxis
 from mps_ops.families.conv.winograd import SourceTransform, SumsTransform, WeightTransform
-from mps_ops.families.gemm import tiles
-from mps_ops.families.gemm.configs import Config
+from mps_ops.families.gemm.configs import GemmConfig, MppConfig
 from mps_ops.families.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
 from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
+from mps_ops.registry.family import KernelSet
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
 
@@ -34,10 +35,10 @@ _WINDOWS = (
 )
 
 
-def implicit(family_tiles: Sequence[Config]) -> Callable[[torch.dtype], Iterator[Kernel]]:
+def _implicit(own_tiles: Sequence[GemmConfig]) -> Callable[[torch.dtype], Iterator[Kernel]]:
     def variants(dtype: torch.dtype) -> Iterator[Kernel]:
         for tile, in_vectors, role in itertools.product(
-            family_tiles, itertools.product(_FLAGS, _FLAGS), ConvPass
+            own_tiles, itertools.product(_FLAGS, _FLAGS), ConvPass
         ):
             # Single elements may also be gathered the other way round.
             a = OperandLayout(
@@ -47,12 +48,12 @@ def implicit(family_tiles: Sequence[Config]) -> Callable[[torch.dtype], Iterator
             problem = _Gathered(1, 1, 1, 1, dtype, a, b)
             fits = tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes
             if fits and not tile.mismatch(problem):
-                is_typical = tile == family_tiles[0] and all(in_vectors)
+                is_typical = tile == own_tiles[0] and all(in_vectors)
                 epilogue = _USUAL_EPILOGUES[role] if is_typical else Epilogue()
                 yield ImplicitKernel(role, dtype, epilogue, tile, a, b)
         usual = OperandLayout(True, True)
         for epilogue in _PARTIAL, *_EPILOGUES:
-            yield ImplicitKernel(ConvPass.FORWARD, dtype, epilogue, family_tiles[0], usual, usual)
+            yield ImplicitKernel(ConvPass.FORWARD, dtype, epilogue, own_tiles[0], usual, usual)
 
     return variants
 
@@ -63,7 +64,7 @@ class _Gathered(GemmProblem):
     gathers = True
 
 
-def depthwise(dtype: torch.dtype) -> Iterator[Kernel]:
+def _depthwise(dtype: torch.dtype) -> Iterator[Kernel]:
     for window, in_quads, tile in itertools.product(_WINDOWS, _FLAGS, tiles.DEPTHWISE_TILES):
         for role, epilogue in _USUAL_EPILOGUES.items():
             is_strided = role is ConvPass.TRANSPOSED and window.stride > 1  # its phases never are
@@ -75,10 +76,27 @@ def depthwise(dtype: torch.dtype) -> Iterator[Kernel]:
                 )
 
 
-def winograd(dtype: torch.dtype) -> Iterator[Kernel]:
+def _winograd(dtype: torch.dtype) -> Iterator[Kernel]:
     for flag in _FLAGS if dtype != torch.bfloat16 else ():
         yield WeightTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
         yield SourceTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
         yield SumsTransform(ConvPass.FORWARD, dtype, FULL_EPILOGUE, flag)
         yield SumsTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
         yield WeightTransform(ConvPass.TRANSPOSED, dtype, Epilogue(), flag)
+
+
+def _reducing(dtype: torch.dtype) -> Iterator[Kernel]:
+    for epilogue in FULL_EPILOGUE, *_EPILOGUES:
+        yield SplitKReduceKernel(ConvPass.FORWARD, dtype, epilogue._replace(addends_in_pairs=False))
+    yield SplitKReduceKernel(ConvPass.TRANSPOSED, dtype, _USUAL_EPILOGUES[ConvPass.TRANSPOSED])
+
+
+KERNEL_SETS = (
+    KernelSet("implicit GEMM", _implicit(tiles.IMPLICIT_TILES), GemmConfig.unsupported_reason, 3),
+    KernelSet(
+        "MPP implicit GEMM", _implicit(tiles.IMPLICIT_MPP_TILES), MppConfig.unsupported_reason, 3
+    ),
+    KernelSet("depthwise", _depthwise, typical=3),
+    KernelSet("Winograd", _winograd, typical=3),
+    KernelSet("implicit split-K", _reducing),
+)

@@ -1,0 +1,47 @@
+"""Every variant of the GEMM kernels, for the checks that must reach them all."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from mps_ops.families.gemm import tiles
+from mps_ops.families.gemm.configs import GemmConfig, GemvConfig
+from mps_ops.families.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
+from mps_ops.families.gemm.kernels import GemmKernel
+from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
+from mps_ops.families.gemm.split_k import SplitKReduceKernel
+from mps_ops.registry.family import KernelSet
+from mps_ops.runtime.device import Device
+from mps_ops.runtime.plan import Kernel
+
+_LAYOUTS = [OperandLayout(*flags) for flags in itertools.product((True, False), repeat=2)]
+
+
+def _multiplying(name: str, own_tiles: Sequence[GemmConfig]) -> KernelSet:
+    def variants(dtype: torch.dtype) -> Iterator[Kernel]:
+        """Loaders and epilogue share no code, so each varies while the other stays put."""
+        usual = _LAYOUTS[0]
+        for epilogue in FULL_EPILOGUE, Epilogue(is_partial=True), *EPILOGUES:
+            problem = GemmProblem(1, 1, 1, 1, dtype, usual, usual, epilogue)
+            yield GemmKernel.for_problem(own_tiles[0], problem)
+        for tile, a, b, side in itertools.product(own_tiles, _LAYOUTS, _LAYOUTS, (1, 256)):
+            problem = GemmProblem(side, side, 1, 1, dtype, a, b)
+            is_turned = isinstance(tile, GemvConfig) and tile.b_k_contiguous != b.k_contiguous
+            if not is_turned and tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes:
+                yield GemmKernel.for_problem(tile, problem)
+
+    return KernelSet(name, variants, own_tiles[0].unsupported_reason)
+
+
+def _reducing(dtype: torch.dtype) -> Iterator[Kernel]:
+    return (SplitKReduceKernel.of(dtype, epilogue) for epilogue in (FULL_EPILOGUE, *EPILOGUES))
+
+
+KERNEL_SETS = (
+    _multiplying("simdgroup GEMM", tiles.SIMDGROUP_TILES),
+    _multiplying("MPP GEMM", tiles.MPP_TILES),
+    _multiplying("GEMV", tiles.GEMV_TILES),
+    _multiplying("thin GEMM", tiles.THIN_TILES),
+    KernelSet("split-K", _reducing),
+)

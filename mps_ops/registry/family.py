@@ -1,0 +1,131 @@
+"""What a family of kernels gives the registry, the tuner and the command line."""
+
+import itertools
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.registry.workload import Workload
+from mps_ops.runtime.device import Device
+from mps_ops.runtime.plan import Kernel
+
+
+class Problem(Protocol):
+    """All that decides which config is best for a call. It prints as one line."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def flops(self) -> int: ...
+
+
+class Config:
+    """One way to run a family's problems. It prints as the name that tuning.json stores."""
+
+    error_allowance: ClassVar[int] = 1  # times the error of a sum that is rounded once
+
+
+class Ranking(NamedTuple):
+    configs: Sequence[Config]  # the legal ones, best first
+    reason: str  # for the first
+    rejections: Mapping[Config, str]
+
+
+class BenchmarkShape(NamedTuple):
+    label: str
+    flops: int
+    largest_numel: int  # of its operands and results
+    operator: str
+    tensor_shapes: Sequence[Sequence[int]]  # of its first arguments
+    other_arguments: Sequence[object] = ()
+    channels_last: bool = False
+
+
+class KernelSet(NamedTuple):
+    """Kernels that `doctor` reports as one line, and that the cross-check compiles."""
+
+    name: str
+    variants: Callable[[torch.dtype], Iterator[Kernel]]  # the typical ones first
+    unsupported_reason: Callable[[Device], str | None] = lambda device: None
+    typical: int = 1  # how many there are in each dtype
+
+    def samples(self) -> list[Kernel]:
+        firsts = (itertools.islice(self.variants(dtype), self.typical) for dtype in METAL_TYPES)
+        return list(itertools.chain(*firsts))
+
+    def all_variants(self) -> list[Kernel]:
+        return list(dict.fromkeys(itertools.chain(*map(self.variants, METAL_TYPES))))
+
+    def spread(self, for_each_tile: int) -> list[Kernel]:
+        """Returns the samples, and a seeded draw that reaches every tile."""
+        by_tile: dict[object, list[Kernel]] = {}
+        for kernel in self.all_variants():
+            tile = getattr(kernel, "tile", getattr(kernel, "walk", type(kernel)))
+            by_tile.setdefault(tile, []).append(kernel)
+        draw = random.Random(0).sample
+        drawn = (draw(kernels, min(for_each_tile, len(kernels))) for kernels in by_tile.values())
+        return list(dict.fromkeys(itertools.chain(self.samples(), *drawn)))
+
+
+SomeProblem = TypeVar("SomeProblem", bound=Problem)
+SomeConfig = TypeVar("SomeConfig", bound=Config)
+
+
+class Family(ABC, Generic[SomeProblem, SomeConfig]):
+    """Its methods take only its own problems and configs, and are pure functions of them."""
+
+    name: ClassVar[str]
+    sources: ClassVar[Sequence[str]]  # globs in kernels/; an edit there retires its tuning results
+    problem_type: ClassVar[type]
+    config_type: ClassVar[type[Config]]
+    self_tests: ClassVar[Sequence[KernelSet]] = ()
+    # By the word that names them on the command line. The first group has all of them.
+    benchmark_shapes: ClassVar[Mapping[str, Sequence[BenchmarkShape]]] = {}
+    shape_example: ClassVar[str] = ""
+
+    @abstractmethod
+    def rank(self, problem: SomeProblem, device: Device) -> Ranking: ...
+
+    @abstractmethod
+    def bucket(self, problem: SomeProblem) -> str:
+        """Names the problems that share one measurement."""
+
+    @abstractmethod
+    def workload(self, problem: SomeProblem) -> Workload: ...
+
+    def prefer_aten_until_tuned(
+        self, problem: SomeProblem, config: SomeConfig, device: Device
+    ) -> str | None:
+        """Says why ATen may beat this config on a real GPU, if it may."""
+        return None
+
+    def override_mismatch(
+        self, problem: SomeProblem, config: SomeConfig, device: Device
+    ) -> str | None:
+        """Says why a forced config is not for this problem. Raises if the GPU cannot run it."""
+        return self.rank(problem, device).rejections.get(config)
+
+    def config_named(self, name: str, configs: Sequence[SomeConfig]) -> SomeConfig | None:
+        return next((config for config in configs if str(config) == name), None)
+
+    def parse_shape(self, text: str) -> BenchmarkShape | None:
+        """Returns None for another family's notation, and raises ValueError for a bad shape."""
+        return None
+
+
+FAMILIES: dict[type, Family[Any, Any]] = {}  # by the type of their problems
+KERNEL_SETS: list[KernelSet] = []  # of the families, and of the kernels that need no tuning
+
+
+def register(family: Family[Any, Any]) -> None:
+    FAMILIES[family.problem_type] = family
+    KERNEL_SETS.extend(family.self_tests)
+
+
+def family_of(problem: Problem) -> Family[Problem, Config]:
+    return FAMILIES[type(problem)]
