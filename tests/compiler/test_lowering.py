@@ -58,16 +58,9 @@ def run(info, arguments, device, trains):
     args, kwargs = tree_map_only(torch.Tensor, moved, arguments)
     inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
 
-    def function(*tensors):
-        remaining = iter(tensors)
-        given, named = tree_map_only(torch.Tensor, lambda _: next(remaining), arguments)
-        return info.op(*given, **named)
-
-    results = [
-        each
-        for each in tree_leaves(mps_ops.fuse(function)(*inputs))
-        if isinstance(each, torch.Tensor)
-    ]
+    op = info.op
+    returned = mps_ops.fuse(lambda *args, **kwargs: op(*args, **kwargs))(*args, **kwargs)
+    results = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
     terms = [
         (each * torch.arange(each.numel()).cos().view(each.shape).to(each)).sum()
         for each in results
