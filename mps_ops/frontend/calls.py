@@ -1,6 +1,7 @@
 """A recorded call of a PyTorch function, and whether the engine can take it."""
 
 import enum
+import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Call(NamedTuple):
         name, rule = self.name, RULES.get(self.function)
         if rule and (
             rule.in_place
-            or ("inplace" in rule.lower.__code__.co_varnames and True in self.args[1:])
+            or (True in self.args[1:] and "inplace" in inspect.signature(rule.lower).parameters)
         ):
             return True
         if name == "embedding":  # it renormalises its weight if it has a max_norm

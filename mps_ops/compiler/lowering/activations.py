@@ -1,14 +1,14 @@
-"""The activations. Each form keeps a NaN, and has PyTorch's gradient at its kinks."""
+"""Lowers the activations. Each formula propagates NaN and has PyTorch's gradient at its kinks."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from mps_ops.compiler.ir import nodes, shaping
 from mps_ops.compiler.ir.nodes import Node, Operand, Unfusable, pointwise, where
 from mps_ops.compiler.lowering.arithmetic import in_floats
-from mps_ops.compiler.lowering.promotion import finished_as, in_range, operand, promoted
-from mps_ops.compiler.lowering.rules import axis_of, finished, lowers
+from mps_ops.compiler.lowering.promotion import Argument, finished_as, in_range, operand, promoted
+from mps_ops.compiler.lowering.rules import Changed, axis_of, lowers
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
@@ -19,35 +19,34 @@ def _between(x: Node, low: Operand, high: Operand) -> Node:
 
 
 def _hard_limited(x: Node, low: Operand, high: Operand) -> Node:
-    """As _between, but a -0.0 on a bound of 0 stays as it is."""
+    """Clamps like _between, but keeps the sign of a -0.0 on a bound of 0."""
     value = where(x < low, low, where(x > high, high, x))
     return nodes.with_gradient_of(value, _between(x, low, high))
 
 
 def _gelu_tanh(x: Node) -> Node:
-    """As in kernels/activations.h: no tanh to overflow, and a cube that stays finite."""
+    """Follows kernels/activations.h, which has no tanh to overflow and keeps the cube finite."""
     near = _between(x, -30, 30)
     linear = 2 * math.sqrt(2 / math.pi)
     return x * pointwise("gate", near * (near * near * (0.044715 * linear) + linear))
 
 
 def _hardsigmoid(x: Node) -> Node:
-    slope = where(pointwise("abs", x) < 3, x / 6, 0)  # which is none at NaN
+    slope = where(pointwise("abs", x) < 3, x / 6, 0)  # The gradient is 0 at NaN.
     return nodes.with_gradient_of(_between(x + 3, 0, 6) / 6, slope)
 
 
 def _softplus(x: Node) -> Node:
     is_positive = x > 0
-    return where(is_positive, x, 0) + pointwise(
-        "log1p", pointwise("exp", where(is_positive, -x, x))
-    )
+    ramp = where(is_positive, x, 0)
+    return ramp + pointwise("log1p", pointwise("exp", where(is_positive, -x, x)))
 
 
 def _elu(x: Node, alpha: Operand, stretch: Operand = 1) -> Node:
     return where(x > 0, x, pointwise("expm1", where(x > 0, 0, x * stretch)) * alpha)
 
 
-# By the names of the operators' `activation` argument, and then some.
+# The keys include every value of the operators' `activation` argument.
 FORMULAS: dict[str, Callable[[Node], Node]] = {
     "none": lambda x: x,
     "relu": lambda x: pointwise("relu", x),
@@ -67,62 +66,65 @@ FORMULAS: dict[str, Callable[[Node], Node]] = {
 }
 
 
-def activate(formula: Callable[[Node], Node], input: Node, inplace: bool = False) -> Any:
+def activate(formula: Callable[[Node], Node], input: Node, inplace: bool = False) -> Node | Changed:
     if input.kind != "float":
         raise Unfusable(f"we have no activations for {input.dtype}")
-    return finished(input, in_floats(formula, input), inplace)
+    result = in_floats(formula, input)
+    return Changed(input, [(input, result)]) if inplace else result
 
 
-for (
-    _name
-) in "relu relu6 silu mish selu hardsigmoid hardswish logsigmoid softsign tanhshrink".split():
-    lowers(_name)(
-        lambda input, inplace=False, *, _of=FORMULAS[_name]: activate(_of, input, inplace)
-    )
+_PLAIN = "relu relu6 silu mish selu hardsigmoid hardswish logsigmoid softsign tanhshrink"
+for _name in _PLAIN.split():
+    lowers(_name)(partial(activate, FORMULAS[_name]))
 
 
 @lowers("gelu")
-def _gelu(input: Node, approximate: str = "none") -> Any:
+def _gelu(input: Node, approximate: str = "none") -> Node | Changed:
     return activate(FORMULAS[{"none": "gelu", "tanh": "gelu_tanh"}[approximate]], input)
 
 
 @lowers("leaky_relu")
-def _leaky_relu(input: Node, negative_slope: Any = 0.01, inplace: bool = False) -> Any:
+def _leaky_relu(
+    input: Node, negative_slope: Argument = 0.01, inplace: bool = False
+) -> Node | Changed:
     return activate(lambda x: where(x > 0, x, x * operand(negative_slope)), input, inplace)
 
 
 @lowers("prelu")
-def _prelu(input: Node, weight: Node) -> Any:
-    slopes = shaping.reshape(
-        weight, [weight.numel, *[1] * (input.rank - 2)] if input.rank > 1 else []
-    )
+def _prelu(input: Node, weight: Node) -> Node | Changed:
+    per_channel = [weight.numel, *[1] * (input.rank - 2)] if input.rank > 1 else []
+    slopes = shaping.reshape(weight, per_channel)
     return activate(lambda x: where(x > 0, x, x * operand(slopes)), input)
 
 
 @lowers("elu")
-def _elu_rule(input: Node, alpha: Any = 1.0, inplace: bool = False) -> Any:
+def _elu_rule(input: Node, alpha: Argument = 1.0, inplace: bool = False) -> Node | Changed:
     return activate(lambda x: _elu(x, operand(alpha)), input, inplace)
 
 
 @lowers("celu")
-def _celu(input: Node, alpha: Any = 1.0, inplace: bool = False) -> Any:
+def _celu(input: Node, alpha: Argument = 1.0, inplace: bool = False) -> Node | Changed:
     return activate(lambda x: _elu(x, operand(alpha), 1 / operand(alpha)), input, inplace)
 
 
 @lowers("hardtanh")
-def _hardtanh(input: Node, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Any:
+def _hardtanh(
+    input: Node, min_val: Argument = -1.0, max_val: Argument = 1.0, inplace: bool = False
+) -> Node | Changed:
     low, high = (operand(in_range(bound, input.dtype)) for bound in (min_val, max_val))
     return activate(lambda x: _hard_limited(x, low, high), input, inplace)
 
 
 @lowers("threshold")
-def _threshold(input: Node, threshold: Any, value: Any, inplace: bool = False) -> Any:
+def _threshold(
+    input: Node, threshold: Argument, value: Argument, inplace: bool = False
+) -> Node | Changed:
     filling = operand(in_range(value, input.dtype))
     return activate(lambda x: where(x <= operand(threshold), filling, x), input, inplace)
 
 
 @lowers("softplus")
-def _softplus_rule(input: Node, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
+def _softplus_rule(input: Node, beta: Argument = 1.0, threshold: Argument = 20.0) -> Node | Changed:
     def formula(x: Node) -> Node:
         scale = operand(beta)
         return where(x * scale > operand(threshold), x, _softplus(x * scale) / scale)
@@ -131,14 +133,14 @@ def _softplus_rule(input: Node, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
 
 
 @lowers("hardshrink")
-def _hardshrink(input: Node, lambd: Any = 0.5) -> Any:
+def _hardshrink(input: Node, lambd: Argument = 0.5) -> Node | Changed:
     return activate(lambda x: where(pointwise("abs", x) <= promoted(lambd, x.dtype), 0, x), input)
 
 
 @lowers("softshrink")
-def _softshrink(input: Node, lambd: Any = 0.5) -> Any:
+def _softshrink(input: Node, lambd: Argument = 0.5) -> Node | Changed:
     def formula(x: Node) -> Node:
-        """Eager rounds the margin for the gradient alone."""
+        # Eager rounds the margin only for the gradient.
         size, margin = pointwise("abs", x), operand(lambd)
         value = where(size <= margin, 0, x - where(x > 0, margin, -margin))
         return nodes.with_gradient_of(value, where(size <= promoted(lambd, x.dtype), 0, x))
@@ -157,7 +159,7 @@ def _glu(input: Node, dim: int = -1) -> Node:
 
 
 @lowers("F.dropout F.dropout1d F.dropout2d F.dropout3d")
-def _dropout(input: Node, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Node:
+def _dropout(input: Node, p: Argument = 0.5, training: bool = True, inplace: bool = False) -> Node:
     if training and p != 0:
         raise Unfusable("it draws random numbers")
     return input

@@ -1,9 +1,8 @@
-"""Arithmetic, comparisons, logic and the maths functions."""
+"""Lowers arithmetic, comparisons, logic and the math functions."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -11,6 +10,7 @@ from mps_ops.compiler.ir import nodes
 from mps_ops.compiler.ir.derivatives import sign
 from mps_ops.compiler.ir.nodes import Node, Unfusable, pointwise, where
 from mps_ops.compiler.lowering.promotion import (
+    Argument,
     cast,
     finished_as,
     floating_dtype,
@@ -26,12 +26,12 @@ from mps_ops.runtime.tensor_meta import dense_strides
 Formula = Callable[..., Node]
 
 
-def in_floats(formula: Formula, *values: Any) -> Node:
+def in_floats(formula: Formula, *values: Argument) -> Node:
     dtype = floating_dtype(*values)
     return _fresh(formula(*(promoted(value, dtype) for value in values)), dtype)
 
 
-def _promoted(formula: Formula, *values: Any, kinds: str = "float long") -> Node:
+def _promoted(formula: Formula, *values: Argument, kinds: str = "float long") -> Node:
     dtype = result_dtype(*values)
     operands = [promoted(value, dtype) for value in values]
     if operands[0].kind not in kinds:
@@ -40,21 +40,21 @@ def _promoted(formula: Formula, *values: Any, kinds: str = "float long") -> Node
 
 
 def _fresh(node: Node, dtype: torch.dtype) -> Node:
-    """Never one of the operands, which a later update would then change too."""
+    """Returns a new node, so that a later in-place update does not change an operand too."""
     return nodes.copy(finished_as(node, dtype)) if node.dtype == dtype else finished_as(node, dtype)
 
 
 def _op(name: str) -> Formula:
-    return lambda *operands: pointwise(name, *operands)
+    return partial(pointwise, name)
 
 
 def _equal(x: Node, y: nodes.Operand) -> Node:
     return pointwise("eq", x, y)
 
 
-_AS_THEY_ARE = "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc"
+_SAME_NAME = "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc"
 _UNARY: dict[str, Formula] = {
-    **{name: _op(name) for name in _AS_THEY_ARE.split()},
+    **{name: _op(name) for name in _SAME_NAME.split()},
     **{f"a{name} arc{name}": _op(f"a{name}") for name in "sin cos tan sinh cosh tanh".split()},
     "sigmoid expit": _op("sigmoid"),
     "ndtr": _op("normal_cdf"),
@@ -69,7 +69,7 @@ _SAME_DTYPE: dict[str, tuple[Formula, str]] = {
     "neg negative __neg__": (_op("neg"), "float long"),
     "abs absolute __abs__": (_op("abs"), "float long"),
     "square": (lambda x: x * x, "float long"),
-    "sign sgn": (lambda x: sign(x) + where(x < x, x, 0), "float"),  # its gradient is 0, not None
+    "sign sgn": (lambda x: sign(x) + where(x < x, x, 0), "float"),  # Its gradient is 0, not None.
     "floor": (_op("floor"), "float"),
     "ceil": (_op("ceil"), "float"),
     "trunc fix": (_op("trunc"), "float"),
@@ -85,29 +85,29 @@ def _register_unary() -> None:
         lowers(names)(lambda input, *, _of=formula, _in=kinds: _promoted(_of, input, kinds=_in))
 
 
-def _binary(names: str, lower: Callable[[Any, Any], Node], reflected: str = "") -> None:
+def _binary(names: str, lower: Callable[[Argument, Argument], Node], reflected: str = "") -> None:
     lowers(names)(lambda input, other: lower(input, other))
     lowers(reflected)(lambda input, other: lower(other, input))
 
 
 @lowers("add __add__ __radd__")
-def add(input: Any, other: Any, *, alpha: Any = 1) -> Node:
+def add(input: Argument, other: Argument, *, alpha: Argument = 1) -> Node:
     if result_dtype(input, other) == torch.bool and alpha == 1:
         return _promoted(_op("or"), input, other, kinds="bool")
     return _with_alpha("add", input, other, alpha)
 
 
 @lowers("sub subtract __sub__")
-def _sub(input: Any, other: Any, *, alpha: Any = 1) -> Node:
+def _sub(input: Argument, other: Argument, *, alpha: Argument = 1) -> Node:
     return _with_alpha("sub", input, other, alpha)
 
 
 @lowers("rsub __rsub__")
-def _rsub(input: Any, other: Any, *, alpha: Any = 1) -> Node:
+def _rsub(input: Argument, other: Argument, *, alpha: Argument = 1) -> Node:
     return _with_alpha("sub", other, input, alpha)
 
 
-def _with_alpha(op: str, input: Any, other: Any, alpha: Any) -> Node:
+def _with_alpha(op: str, input: Argument, other: Argument, alpha: Argument) -> Node:
     def formula(x: Node, y: Node) -> Node:
         return pointwise(op, x, y if alpha == 1 else y * promoted(in_range(alpha, dtype), dtype))
 
@@ -115,7 +115,7 @@ def _with_alpha(op: str, input: Any, other: Any, alpha: Any) -> Node:
     return _promoted(formula, input, other)
 
 
-def _mul(input: Any, other: Any) -> Node:
+def _mul(input: Argument, other: Argument) -> Node:
     dtype = result_dtype(input, other)
     if dtype.is_floating_point:
         factors = (other, input) if _is_number(input) else (input, other)
@@ -123,25 +123,25 @@ def _mul(input: Any, other: Any) -> Node:
     return _promoted(_op("and" if dtype == torch.bool else "mul"), input, other, kinds="long bool")
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Argument) -> bool:
     return not isinstance(value, Node) or (isinstance(value, nodes.Scalar) and not value.is_tensor)
 
 
-def _is_single(value: Any) -> bool:
+def _is_single(value: Argument) -> bool:
     return not isinstance(value, Node) or value.numel == 1
 
 
-def _scaled(formula: Formula, input: Any, other: Any) -> Node:
-    """Eager does not round a factor or a divisor that is a single number."""
+def _scaled(formula: Formula, input: Argument, other: Argument) -> Node:
+    """Multiplies or divides as eager does, without rounding a one-element factor or divisor."""
     dtype = floating_dtype(input, other)
     second = operand(other) if _is_single(other) else promoted(other, dtype)
     return _fresh(formula(promoted(input, dtype), second), dtype)
 
 
 @lowers("div divide true_divide truediv __truediv__ __div__")
-def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
+def _div(input: Argument, other: Argument, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
-        if _is_number(input):  # Python's `2 / x` is a reciprocal and a product
+        if _is_number(input):  # Eager computes `2 / x` as a reciprocal and a multiplication.
             return _mul(in_floats(lambda x: 1 / x, other), input)
         return _scaled(_op("truediv"), input, other)
     dtype = result_dtype(input, other)
@@ -160,7 +160,7 @@ def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
 
 
 def _square_in_a_power(x: Node) -> Node:
-    """Eager rounds it in bfloat16, though not in float16."""
+    """Returns x * x, which eager's pow rounds in bfloat16 but not in float16."""
     return finished_as(x * x, x.dtype) if x.dtype == torch.bfloat16 else x * x
 
 
@@ -176,20 +176,18 @@ _CHEAP_POWERS: dict[float, Formula] = {
 
 
 @lowers("pow __pow__")
-def _pow(input: Any, exponent: Any) -> Node:
+def _pow(input: Argument, exponent: Argument) -> Node:
     if isinstance(exponent, Node) or exponent not in _CHEAP_POWERS:
         return _promoted(_op("pow"), input, exponent, kinds="float")
     kinds = "float long" if exponent > 0 else "float"
     return _promoted(lambda x, _: _CHEAP_POWERS[exponent](x), input, exponent, kinds=kinds)
 
 
-def extreme(op: str, input: Any, other: Any) -> Node:
+def extreme(op: str, input: Argument, other: Argument) -> Node:
     def formula(x: Node, y: Node) -> Node:
-        return (
-            pointwise(op, x, y)
-            if x.kind == "float"
-            else where(x > y if op == "maximum" else x < y, x, y)
-        )
+        if x.kind == "float":
+            return pointwise(op, x, y)
+        return where(x > y if op == "maximum" else x < y, x, y)
 
     return _promoted(formula, input, other)
 
@@ -199,7 +197,7 @@ def _ignoring_nan(op: str) -> Formula:
 
 
 def _log_add_exp(x: Node, y: Node) -> Node:
-    gap = where(_equal(x, y), 0, -pointwise("abs", x - y))  # two equal infinities have none
+    gap = where(_equal(x, y), 0, -pointwise("abs", x - y))  # inf - inf would be NaN.
     return pointwise("maximum", x, y) + pointwise("log1p", pointwise("exp", gap))
 
 
@@ -211,7 +209,7 @@ def _x_log_y(x: Node, y: Node) -> Node:
 
 
 def _hypot(x: Node, y: Node) -> Node:
-    """Scaled by a power of two where the squares would overflow or vanish."""
+    """Scales by a power of two where the squares would overflow or underflow."""
     size = pointwise("abs", x) + pointwise("abs", y)
     scale = where(size > 2.0**60, 2.0**-70, where(size < 2.0**-60, 2.0**80, 1))
     length = pointwise("sqrt", (x * scale) * (x * scale) + (y * scale) * (y * scale)) / scale
@@ -222,47 +220,44 @@ def _is_infinite(x: Node) -> Node:
     return _equal(pointwise("abs", x), math.inf)
 
 
-def _compare(op: str, input: Any, other: Any) -> Node:
-    """In the promoted dtype, to which a number is rounded or wrapped first."""
+def _compare(op: str, input: Argument, other: Argument) -> Node:
+    """Compares in the promoted dtype, to which a number is first rounded or wrapped."""
     dtype = result_dtype(input, other)
     dtype = torch.int64 if dtype == torch.bool else dtype
     return pointwise(op, promoted(input, dtype), promoted(other, dtype))
 
 
-def _logic(op: str, *values: Any) -> Node:
+def _logic(op: str, *values: Argument) -> Node:
     dtype = result_dtype(*values)
     return pointwise(op, *(operand(promoted(value, dtype), torch.bool) for value in values))
 
 
 def _register_binary() -> None:
-    def floats(formula: Formula) -> Callable[[Any, Any], Node]:
-        return lambda x, y: in_floats(formula, x, y)
-
-    def only(kinds: str, formula: Formula) -> Callable[[Any, Any], Node]:
-        return lambda x, y: _promoted(formula, x, y, kinds=kinds)
+    def only(kinds: str, formula: Formula) -> Formula:
+        return partial(_promoted, formula, kinds=kinds)
 
     _binary("mul multiply __mul__ __rmul__", _mul)
     _binary("", _div, "__rtruediv__ __rdiv__")
     _binary("", _pow, "__rpow__")
-    floored = functools.partial(_div, rounding_mode="floor")
+    floored = partial(_div, rounding_mode="floor")
     _binary("floor_divide floordiv __floordiv__", floored, "__rfloordiv__")
     _binary("remainder mod __mod__", only("float", _op("remainder")), "__rmod__")
     _binary("fmod", only("float", _op("fmod")))
-    _binary("maximum", lambda x, y: extreme("maximum", x, y))
-    _binary("minimum", lambda x, y: extreme("minimum", x, y))
+    _binary("maximum", partial(extreme, "maximum"))
+    _binary("minimum", partial(extreme, "minimum"))
     _binary("fmax", only("float", _ignoring_nan("ge")))
     _binary("fmin", only("float", _ignoring_nan("le")))
-    _binary("atan2 arctan2", floats(_op("atan2")))
-    _binary("copysign", floats(_op("copysign")))
-    _binary("hypot", floats(_hypot))
-    _binary("logaddexp", floats(_log_add_exp))
-    _binary("xlogy", floats(_x_log_y))
+    _binary("atan2 arctan2", partial(in_floats, _op("atan2")))
+    _binary("copysign", partial(in_floats, _op("copysign")))
+    _binary("hypot", partial(in_floats, _hypot))
+    _binary("logaddexp", partial(in_floats, _log_add_exp))
+    _binary("xlogy", partial(in_floats, _x_log_y))
     longhands = "equal not_equal less less_equal greater greater_equal".split()
     for op, longhand in zip("eq ne lt le gt ge".split(), longhands, strict=True):
-        names = f"{op} __{op}__" + f" {longhand}" * (op != "eq")  # torch.equal is another thing
-        _binary(names, lambda x, y, op=op: _compare(op, x, y))  # type: ignore[misc]
+        names = f"{op} __{op}__" + f" {longhand}" * (op != "eq")  # torch.equal is a reduction.
+        _binary(names, partial(_compare, op))
     for name, op in {"and": "and", "or": "or", "xor": "ne"}.items():
-        _binary(f"logical_{name}", lambda x, y, op=op: _logic(op, x, y))  # type: ignore[misc]
+        _binary(f"logical_{name}", partial(_logic, op))
         spellings = f"bitwise_{name} __{name}__ __r{name}__ operator.{name}_ operator.{name}"
         _binary(spellings, only("bool", _op(op)))
 
@@ -279,32 +274,28 @@ lowers("isfinite")(lambda input: pointwise("abs", operand(input)) < math.inf)
 
 
 @lowers("torch.where")
-def _where(condition: Node, input: Any, other: Any) -> Node:
+def _where(condition: Node, input: Argument, other: Argument) -> Node:
     if condition.dtype != torch.bool:
         raise Unfusable(f"its condition is {condition.dtype}")
     if not (dtype := result_dtype(input, other)).is_floating_point:
         input, other = in_range(input, dtype), in_range(other, dtype)
-    return _promoted(
-        lambda x, y: where(operand(condition, torch.bool), x, y),
-        input,
-        other,
-        kinds="float long bool",
-    )
+    select = partial(where, operand(condition, torch.bool))
+    return _promoted(select, input, other, kinds="float long bool")
 
 
 @lowers("Tensor.where")
-def _where_method(input: Node, condition: Node, other: Any) -> Node:
+def _where_method(input: Node, condition: Node, other: Argument) -> Node:
     return _where(condition, input, other)
 
 
 @lowers("masked_fill")
-def masked_fill(input: Node, mask: Node, value: Any) -> Node:
+def masked_fill(input: Node, mask: Node, value: Argument) -> Node:
     filled = _where(mask, cast(in_range(value, input.dtype), input.dtype), input)
     return nodes.copy(filled, input.dtype, dense_strides(filled.shape))
 
 
 def _clamp_for_gradients(x: Node, low: Node | None, high: Node | None) -> Node:
-    """Selects the operand that eager gives the gradient to. At a NaN, that is none."""
+    """Selects the operand that gets the gradient in eager. At a NaN, none does."""
     if low is None:
         assert high is not None
         return where(x <= high, x, where(x > high, high, 0))
@@ -315,7 +306,7 @@ def _clamp_for_gradients(x: Node, low: Node | None, high: Node | None) -> Node:
 
 
 @lowers("clamp clip")
-def _clamp(input: Node, min: Any = None, max: Any = None) -> Node:
+def _clamp(input: Node, min: Argument | None = None, max: Argument | None = None) -> Node:
     bounds = {op: bound for op, bound in (("lt", min), ("gt", max)) if bound is not None}
 
     def formula(x: Node, *limits: Node) -> Node:
@@ -339,9 +330,9 @@ lowers("clamp_max")(lambda input, max: _clamp(input, max=max))
 
 
 @lowers("lerp")
-def _lerp(input: Node, end: Node, weight: Any) -> Node:
+def _lerp(input: Node, end: Node, weight: Argument) -> Node:
     def formula(x: Node, y: Node, promoted_weight: Node) -> Node:
-        """From the nearer end, so that both ends are exact."""
+        # Starting from the nearer end makes both ends exact.
         share = operand(weight) if _is_number(weight) else promoted_weight
         is_near = pointwise("abs", share) < 0.5
         return where(is_near, x, y) + where(is_near, share, share - 1) * (y - x)
@@ -350,21 +341,21 @@ def _lerp(input: Node, end: Node, weight: Any) -> Node:
 
 
 @lowers("addcmul")
-def _addcmul(input: Node, tensor1: Node, tensor2: Node, *, value: Any = 1) -> Node:
+def _addcmul(input: Node, tensor1: Node, tensor2: Node, *, value: Argument = 1) -> Node:
     dtype = result_dtype(input, tensor1, tensor2)
     factor = operand(value if dtype.is_floating_point else in_range(value, dtype), dtype)
     return _promoted(lambda x, y, z: x + factor * y * z, input, tensor1, tensor2)
 
 
 @lowers("addcdiv")
-def _addcdiv(input: Node, tensor1: Node, tensor2: Node, *, value: Any = 1) -> Node:
+def _addcdiv(input: Node, tensor1: Node, tensor2: Node, *, value: Argument = 1) -> Node:
     return _promoted(
         lambda x, y, z: x + operand(value) * y / z, input, tensor1, tensor2, kinds="float"
     )
 
 
 @lowers("logit")
-def _logit(input: Node, eps: Any = None) -> Node:
+def _logit(input: Node, eps: Argument | None = None) -> Node:
     def formula(x: Node) -> Node:
         x = x if eps is None else _clamp(x, operand(eps), 1 - operand(eps))
         return pointwise("log", x / (1 - x))
@@ -373,7 +364,12 @@ def _logit(input: Node, eps: Any = None) -> Node:
 
 
 @lowers("nan_to_num")
-def _nan_to_num(input: Node, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Node:
+def _nan_to_num(
+    input: Node,
+    nan: Argument | None = 0.0,
+    posinf: Argument | None = None,
+    neginf: Argument | None = None,
+) -> Node:
     def formula(x: Node) -> Node:
         largest = torch.finfo(input.dtype).max
         x = where(_equal(x, math.inf), operand(largest if posinf is None else posinf), x)

@@ -1,31 +1,30 @@
-"""Casts, copies, fills, and what a tensor says of itself."""
+"""Lowers casts, copies, fills and queries of a tensor's shape."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from mps_ops.compiler.ir import layouts, nodes, shaping
 from mps_ops.compiler.ir.nodes import Node, Unfusable
 from mps_ops.compiler.lowering.context import Context
-from mps_ops.compiler.lowering.promotion import cast, explicit_cast, in_range
+from mps_ops.compiler.lowering.promotion import Argument, cast, explicit_cast, in_range
 from mps_ops.compiler.lowering.rules import RULES, Changed, Rule, listed, lowers
 from mps_ops.compiler.scheduling.schedule import target
 from mps_ops.runtime.tensor_meta import dense_strides
+
+Device = torch.device | str | int
 
 
 def _strides_for(input: Node, memory_format: torch.memory_format | None) -> layouts.Sizes | None:
     if memory_format in (None, torch.preserve_format):
         return None
-    if memory_format != torch.contiguous_format and (memory_format, input.rank) != (
-        torch.channels_last,
-        4,
-    ):
+    is_channels_last = memory_format == torch.channels_last and input.rank == 4
+    if memory_format != torch.contiguous_format and not is_channels_last:
         raise Unfusable(f"we have no {memory_format} for {input.rank} axes")
-    return dense_strides(input.shape, memory_format == torch.channels_last)
+    return dense_strides(input.shape, is_channels_last)
 
 
-def _require_our_device(device: Any) -> None:
+def _require_our_device(device: Device | None) -> None:
     if device is not None and torch.device(device).type != target.device_type:
         raise Unfusable(f"its result is on {device}")
 
@@ -33,24 +32,23 @@ def _require_our_device(device: Any) -> None:
 @lowers("Tensor.to")
 def _to(
     input: Node,
-    *wanted: Any,
-    dtype: Any = None,
-    device: Any = None,
+    *args: Node | torch.dtype | Device,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
     non_blocking: bool = False,
     copy: bool = False,
-    memory_format: Any = None,
+    memory_format: torch.memory_format | None = None,
 ) -> Node:
-    for each in wanted:
-        if isinstance(each, nodes.Scalar) or each is True:
+    for arg in args:
+        if isinstance(arg, nodes.Scalar) or arg is True:
             raise Unfusable("it may move or copy the tensor")
-        if isinstance(each, Node | torch.dtype):
-            dtype = each.dtype if isinstance(each, Node) else each
-        elif each is not False:
-            device = each
+        if isinstance(arg, Node | torch.dtype):
+            dtype = arg.dtype if isinstance(arg, Node) else arg
+        elif arg is not False:
+            device = arg
     _require_our_device(device)
-    result = nodes.stored_as(
-        explicit_cast(input, dtype or input.dtype), strides=_strides_for(input, memory_format)
-    )
+    converted = explicit_cast(input, dtype or input.dtype)
+    result = nodes.stored_as(converted, strides=_strides_for(input, memory_format))
     return nodes.copy(result) if copy else result
 
 
@@ -66,7 +64,7 @@ lowers("positive pos __pos__")(lambda input: input)
 
 @lowers("contiguous", takes_context=True)
 def _contiguous(
-    context: Context, input: Node, memory_format: Any = torch.contiguous_format
+    context: Context, input: Node, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Node:
     if context.options.channels_last and shaping.lies_channels_last(input):
         return nodes.stored_as(input, strides=dense_strides(input.shape, channels_last=True))
@@ -74,12 +72,12 @@ def _contiguous(
 
 
 @lowers("clone")
-def _clone(input: Node, *, memory_format: Any = None) -> Node:
+def _clone(input: Node, *, memory_format: torch.memory_format | None = None) -> Node:
     return nodes.copy(input, strides=_strides_for(input, memory_format))
 
 
 def restride(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    """With its axes in this order in memory, innermost first. It is copied only if they are not."""
+    """Lays the tensor out with its axes in `order`, innermost first, copying only if it must."""
     axes = list(reversed(order))
     if _is_in_order(tuple(tensor.shape), tensor.stride(), order):
         return tensor
@@ -87,8 +85,8 @@ def restride(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 def _is_in_order(shape: layouts.Sizes, strides: layouts.Sizes, order: Sequence[int]) -> bool:
-    steps = [strides[axis] for axis in order if shape[axis] > 1 and strides[axis]]
-    return steps == sorted(steps)
+    ordered = [strides[axis] for axis in order if shape[axis] > 1 and strides[axis]]
+    return ordered == sorted(ordered)
 
 
 def _restride(input: Node, order: Sequence[int]) -> Node:
@@ -101,13 +99,18 @@ RULES[restride] = Rule("restride", _restride)
 
 
 def _filled(
-    model: Node, value: Any, shape: Any = None, *, dtype: Any = None, device: Any = None
+    like: Node,
+    value: Argument,
+    shape: Sequence[int] | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    device: Device | None = None,
 ) -> Node:
     _require_our_device(device)
-    dtype = dtype or model.dtype
+    dtype = dtype or like.dtype
     filling = cast(in_range(value, dtype), dtype)
     if shape is None:
-        return nodes.copy(shaping.expand(filling, model.shape), strides=nodes.copy(model).strides)
+        return nodes.copy(shaping.expand(filling, like.shape), strides=nodes.copy(like).strides)
     return nodes.copy(shaping.expand(filling, listed([shape])))
 
 
@@ -123,7 +126,7 @@ lowers("new_full")(
 
 
 @lowers("Tensor.copy_ Tensor.fill_")
-def _overwrite(input: Node, value: Any, non_blocking: bool = False) -> Changed:
+def _overwrite(input: Node, value: Argument, non_blocking: bool = False) -> Changed:
     convert = cast if getattr(value, "dtype", None) == input.dtype else explicit_cast
     return Changed(input, [(input, convert(in_range(value, input.dtype), input.dtype))])
 
@@ -136,15 +139,14 @@ lowers("Tensor.dim")(lambda input: input.rank)
 lowers("numel")(lambda input: input.numel)
 
 
-def _attribute(input: Node, name: str) -> Any:
-    readers = {
-        "T": lambda: shaping.permute(input, list(range(input.rank))[::-1]),
-        "mT": lambda: shaping.transpose(input),
-        "shape": lambda: torch.Size(input.shape),
-    }
-    if name not in readers:
-        raise Unfusable(f"it reads .{name}")
-    return readers[name]()
+def _attribute(input: Node, name: str) -> Node | torch.Size:
+    if name == "T":
+        return shaping.permute(input, list(range(input.rank))[::-1])
+    if name == "mT":
+        return shaping.transpose(input)
+    if name == "shape":
+        return torch.Size(input.shape)
+    raise Unfusable(f"it reads .{name}")
 
 
 RULES[getattr] = Rule("getattr", _attribute)

@@ -1,15 +1,18 @@
-"""What the normalisations require of their arguments."""
+"""Checks the normalisations' arguments. Programs match on ATen's phrases, so we keep them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
+from mps_ops.compiler.ir.nodes import Node
 from mps_ops.families.activations import require_known_activation
+from mps_ops.runtime.tensor_meta import TensorMeta
+
+TensorLike = torch.Tensor | TensorMeta | Node
 
 
 def check_trailing(
-    label: str, input: Any, normalized_shape: Sequence[int], **parameters: Any
+    label: str, input: TensorLike, normalized_shape: Sequence[int], **parameters: TensorLike | None
 ) -> None:
     wanted = tuple(normalized_shape)
     if not wanted:
@@ -22,7 +25,13 @@ def check_trailing(
         )
 
 
-def check_groups(input: Any, groups: int, weight: Any, bias: Any, activation: str) -> None:
+def check_groups(
+    input: TensorLike,
+    groups: int,
+    weight: TensorLike | None,
+    bias: TensorLike | None,
+    activation: str,
+) -> None:
     require_known_activation("group_norm", activation)
     if len(input.shape) < 2:
         raise RuntimeError(
@@ -38,9 +47,9 @@ def check_groups(input: Any, groups: int, weight: Any, bias: Any, activation: st
 
 
 def _check_parameters(
-    label: str, input: Any, shape: Sequence[int], parameters: dict[str, Any]
+    label: str, input: TensorLike, shape: Sequence[int], parameters: dict[str, TensorLike | None]
 ) -> None:
-    """Some of the words are ATen's, which programs and PyTorch's own tests look for."""
+    device = getattr(input, "device", None)  # A node has no device.
     if not input.dtype.is_floating_point:
         raise RuntimeError(f"{label}: expected a floating-point input, but got {input.dtype}")
     for name, tensor in parameters.items():
@@ -56,8 +65,8 @@ def _check_parameters(
                 f"{label}: {name} must be float32 or of the input's dtype, {input.dtype}, "
                 f"but it is {tensor.dtype}"
             )
-        if getattr(tensor, "device", None) != getattr(input, "device", None):
+        if (other_device := getattr(tensor, "device", None)) != device:
             raise RuntimeError(
                 f"{label}: expected all tensors on the same device, but input is on "
-                f"{input.device} and {name} is on {tensor.device}"
+                f"{device} and {name} is on {other_device}"
             )

@@ -1,7 +1,6 @@
-"""The normalisations, for the engine and for the operators alike."""
+"""Lowers the normalisations, both in fused functions and for our own norm operators."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ from mps_ops.compiler.ir.nodes import Node, pointwise, scalar
 from mps_ops.compiler.ir.split_reductions import spread_for
 from mps_ops.compiler.lowering import norm_checks
 from mps_ops.compiler.lowering.activations import FORMULAS
-from mps_ops.compiler.lowering.promotion import operand
+from mps_ops.compiler.lowering.promotion import Argument, operand
 from mps_ops.compiler.lowering.reductions import contiguous_as, floating, moments
 from mps_ops.compiler.lowering.rules import Changed, lowers
 
@@ -20,7 +19,7 @@ def _affine(value: Node, weight: Node | None, bias: Node | None, shape: Sequence
     return value if bias is None else value + shaping.reshape(bias, shape)
 
 
-def _inverse_root(value: Node, eps: Any) -> Node:
+def _inverse_std(value: Node, eps: Argument) -> Node:
     return pointwise("rsqrt", value + operand(eps))
 
 
@@ -32,24 +31,27 @@ def _trailing(input: Node, normalized_shape: Sequence[int]) -> list[int]:
 def layer_norm(
     input: Node,
     normalized_shape: Sequence[int],
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 1e-5,
+    weight: Node | None = None,
+    bias: Node | None = None,
+    eps: Argument = 1e-5,
     cudnn_enable: bool = True,
 ) -> Node:
     norm_checks.check_trailing("layer_norm", input, normalized_shape, weight=weight, bias=bias)
     variance, mean = moments(floating(input), _trailing(input, normalized_shape))
-    normal = (input - mean) * _inverse_root(variance, eps)
+    normal = (input - mean) * _inverse_std(variance, eps)
     return contiguous_as(_affine(normal, weight, bias, normalized_shape), input.dtype)
 
 
 @lowers("rms_norm")
 def rms_norm(
-    input: Node, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None
+    input: Node,
+    normalized_shape: Sequence[int],
+    weight: Node | None = None,
+    eps: Argument | None = None,
 ) -> Node:
     norm_checks.check_trailing("rms_norm", input, normalized_shape, weight=weight)
     power = shaping.mean(floating(input) * input, _trailing(input, normalized_shape))
-    normal = input * _inverse_root(power, torch.finfo(torch.float32).eps if eps is None else eps)
+    normal = input * _inverse_std(power, torch.finfo(torch.float32).eps if eps is None else eps)
     return contiguous_as(_affine(normal, weight, None, normalized_shape), input.dtype)
 
 
@@ -57,16 +59,21 @@ def rms_norm(
 def _group_norm_rule(
     input: Node,
     num_groups: int,
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 1e-5,
+    weight: Node | None = None,
+    bias: Node | None = None,
+    eps: Argument = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Node:
     return group_norm(input, num_groups, weight, bias, eps)
 
 
 def group_norm(
-    input: Node, groups: int, weight: Any, bias: Any, eps: Any, activation: str = "none"
+    input: Node,
+    groups: int,
+    weight: Node | None,
+    bias: Node | None,
+    eps: Argument,
+    activation: str = "none",
 ) -> Node:
     norm_checks.check_groups(input, groups, weight, bias, activation)
     images, channels, *pixels = input.shape
@@ -78,13 +85,14 @@ def group_norm(
         terms = shaping.reshape(input, [images, *split, *pixels])
         axes, per_channel = list(range(2, terms.rank)), [*split, *[1] * len(pixels)]
     variance, mean = moments(floating(terms), axes)
-    model, spread = shaping.reduce("sum", terms, axes), _inverse_root(variance, eps)
-    if spread_for(model, mean) is mean:
-        normal = _affine((terms - mean) * spread, weight, bias, per_channel)
+    reduction, rstd = shaping.reduce("sum", terms, axes), _inverse_std(variance, eps)
+    if spread_for(reduction, mean) is mean:
+        normal = _affine((terms - mean) * rstd, weight, bias, per_channel)
     else:
-        # One scale and one shift for each channel, as on the CPU. Backward then needs two sums.
-        scale = spread_for(model, _affine(spread, weight, None, per_channel))
-        normal = terms * scale + spread_for(model, _affine(-mean * scale, None, bias, per_channel))
+        # Each channel gets one scale and one shift, as on the CPU, so backward needs only two sums.
+        scale = spread_for(reduction, _affine(rstd, weight, None, per_channel))
+        scaled = terms * scale
+        normal = scaled + spread_for(reduction, _affine(-mean * scale, None, bias, per_channel))
     value = contiguous_as(FORMULAS[activation](normal), input.dtype)
     if is_bhwc:
         value = shaping.permute(shaping.reshape(value, [images, *pixels, channels]), [0, 3, 1, 2])
@@ -94,13 +102,13 @@ def group_norm(
 @lowers("F.batch_norm")
 def _batch_norm(
     input: Node,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    running_mean: Node | None,
+    running_var: Node | None,
+    weight: Node | None = None,
+    bias: Node | None = None,
     training: bool = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
+    momentum: Argument = 0.1,
+    eps: Argument = 1e-5,
 ) -> Changed:
     per_channel = [floating(input).shape[1], *[1] * (input.rank - 2)]
     updates = []
@@ -112,18 +120,17 @@ def _batch_norm(
                 f"batch_norm needs more than one value for each channel of {input.shape}"
             )
         variance, mean = moments(input, axes)
-        for running, new in (
-            (running_mean, mean),
-            (running_var, variance * scalar(count / (count - 1))),
-        ):
+        unbiased = variance * scalar(count / (count - 1))
+        for running, new in (running_mean, mean), (running_var, unbiased):
             if running is not None:
                 gap = shaping.reshape(shaping.detach(new), running.shape) - running
                 updates.append((running, running + gap * operand(momentum)))
+    elif running_mean is None or running_var is None:
+        raise ValueError("batch_norm needs running_mean and running_var unless it is training")
     else:
-        mean, variance = (
-            shaping.reshape(each, per_channel) for each in (running_mean, running_var)
-        )
-    scale = _affine(_inverse_root(variance, eps), weight, None, per_channel)
+        mean = shaping.reshape(running_mean, per_channel)
+        variance = shaping.reshape(running_var, per_channel)
+    scale = _affine(_inverse_std(variance, eps), weight, None, per_channel)
     value = _affine((input - mean) * scale, None, bias, per_channel)
     strides = nodes.copy(input).strides
     return Changed(nodes.copy(value, input.dtype, strides), updates)

@@ -1,9 +1,9 @@
-"""Sums, extremes, variances and softmax."""
+"""Lowers sums, extremes, variances, vector norms and softmax."""
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -11,19 +11,17 @@ from mps_ops.compiler.ir import nodes, products, shaping
 from mps_ops.compiler.ir.nodes import Node, Unfusable, pointwise, scalar, where
 from mps_ops.compiler.lowering.arithmetic import extreme
 from mps_ops.compiler.lowering.context import Context
-from mps_ops.compiler.lowering.promotion import explicit_cast, operand
+from mps_ops.compiler.lowering.promotion import EXACT_IN_FLOAT32, Argument, explicit_cast, operand
 from mps_ops.compiler.lowering.rounding import round_as_eager
 from mps_ops.compiler.lowering.rules import axis_of, lowers
 from mps_ops.runtime.tensor_meta import dense_strides
 
 Dims = int | Sequence[int] | None
 
-_COUNTABLE = 2**24  # in float32
-
 
 def _axes(input: Node, dim: Dims) -> list[int]:
     dims = [dim] if isinstance(dim, int) else list(dim or range(input.rank))
-    axes = sorted(axis_of(input, each) for each in dims)
+    axes = sorted(axis_of(input, axis) for axis in dims)
     if len(set(axes)) < len(axes):
         raise ValueError(f"the axes {dim} repeat")
     return axes if input.rank else []
@@ -54,14 +52,16 @@ def _total(context: Context, terms: Node, axes: Sequence[int]) -> Node:
 
 @lowers("sum", takes_context=True)
 def _sum(
-    context: Context, input: Node, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    context: Context,
+    input: Node,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Node:
     axes = _axes(input, dim)
-    if (
-        input.dtype == torch.bool
-        and dtype is None
-        and shaping.count_along(input, axes) <= _COUNTABLE
-    ):
+    is_count = input.dtype == torch.bool and dtype is None
+    if is_count and shaping.count_along(input, axes) <= EXACT_IN_FLOAT32:
         return _result(shaping.reduce("sum", operand(input), axes), torch.int64, axes, keepdim)
     terms = floating(input, dtype)
     return _result(_total(context, terms, axes), terms.dtype, axes, keepdim)
@@ -69,7 +69,12 @@ def _sum(
 
 @lowers("mean", takes_context=True)
 def _mean(
-    context: Context, input: Node, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    context: Context,
+    input: Node,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Node:
     axes, terms = _axes(input, dim), floating(input, dtype)
     value = _total(context, terms, axes) / scalar(shaping.count_along(terms, axes))
@@ -81,56 +86,61 @@ def _extreme_along(op: str, input: Node, dim: Dims = None, keepdim: bool = False
     return _result(shaping.reduce(op, floating(input), axes), input.dtype, axes, keepdim)
 
 
-def _shared_extreme(op: str, input: Node, axes: Sequence[int]) -> Node:
-    """Unlike amax's, its gradient is shared among the NaNs, if there are any."""
-    terms = shaping.detach(input)
+def _extreme_and_mask(op: str, terms: Node, axes: Sequence[int]) -> tuple[Node, Node]:
     best = shaping.reduce(op, terms, axes)
-    is_best = pointwise("eq", terms, best) | pointwise("isnan", terms)
+    return best, pointwise("eq", terms, best) | pointwise("isnan", terms)
+
+
+def _shared_extreme(op: str, input: Node, axes: Sequence[int]) -> Node:
+    """Returns the max or min. Unlike amax's, its gradient is shared among any NaNs."""
+    best, is_best = _extreme_and_mask(op, shaping.detach(input), axes)
     count = shaping.reduce("sum", where(is_best, 1, 0), axes)
     chosen = shaping.reduce("sum", where(is_best, input, 0), axes) / count
     return nodes.with_gradient_of(best, chosen)
 
 
-def _first_extreme(op: str, input: Node, axis: int) -> tuple[Node, Node]:
-    """And its index. Unlike amax's, the gradient goes to that one element."""
-    if input.rank == 0 or input.shape[axis] > _COUNTABLE:
+def _extreme_and_index(op: str, input: Node, dim: int, keepdim: bool) -> tuple[Node, Node]:
+    """Returns the max or min and its first index. Only that element gets the gradient."""
+    axis = axis_of(input, dim)
+    if input.rank == 0 or input.shape[axis] > EXACT_IN_FLOAT32:
         raise Unfusable(f"we cannot index along axis {axis} of shape {input.shape}")
     terms, size = shaping.detach(floating(input)), input.shape[axis]
-    places = shaping.reshape(
-        nodes.Position((size,), torch.float32, (1,), ()), [size, *[1] * (input.rank - axis - 1)]
-    )
-    best = shaping.reduce(op, terms, [axis])
-    is_best = pointwise("eq", terms, best) | pointwise("isnan", terms)
+    arange = nodes.Position((size,), torch.float32, (1,), ())
+    places = shaping.reshape(arange, [size, *[1] * (input.rank - axis - 1)])
+    best, is_best = _extreme_and_mask(op, terms, [axis])
     index = shaping.reduce("min", where(is_best, places, math.inf), [axis])
     chosen = shaping.reduce("sum", where(pointwise("eq", places, index), input, 0), [axis])
-    return nodes.with_gradient_of(best, chosen), index
+    value = _result(nodes.with_gradient_of(best, chosen), input.dtype, [axis], keepdim)
+    return value, _result(index, torch.int64, [axis], keepdim)
 
 
 def _max_or_min(
-    op: str, input: Node, dim: Any = None, keepdim: bool = False, *, other: Any = None
-) -> Any:
-    if isinstance(other := dim if other is None else other, Node):
+    op: str,
+    input: Node,
+    dim: Node | int | None = None,
+    keepdim: bool = False,
+    *,
+    other: Node | None = None,
+) -> Node | tuple[Node, ...]:
+    if isinstance(other, Node):
         return extreme(f"{op}imum", input, other)
+    if isinstance(dim, Node):
+        return extreme(f"{op}imum", input, dim)
     if dim is None:
         axes = _axes(input, None)
         return _result(_shared_extreme(op, floating(input), axes), input.dtype, axes, keepdim=False)
-    axis = axis_of(input, dim)
-    value, index = _first_extreme(op, input, axis)
-    pair = (
-        _result(value, input.dtype, [axis], keepdim),
-        _result(index, torch.int64, [axis], keepdim),
-    )
-    return getattr(torch.return_types, op)(pair)
+    return_type: type[tuple[Node, ...]] = getattr(torch.return_types, op)
+    return return_type(_extreme_and_index(op, input, dim, keepdim))
+
+
+def _arg_extreme(op: str, input: Node, dim: int, keepdim: bool = False) -> Node:
+    return _extreme_and_index(op, input, operator.index(dim), keepdim)[1]
 
 
 for _op in "max", "min":
-    lowers(f"a{_op}")(lambda *args, _of=_op, **named: _extreme_along(_of, *args, **named))
-    lowers(_op)(lambda *args, _of=_op, **named: _max_or_min(_of, *args, **named))
-    lowers(f"arg{_op}")(
-        lambda input, dim, keepdim=False, _of=_op: _max_or_min(
-            _of, input, operator.index(dim), keepdim
-        )[1]
-    )
+    lowers(f"a{_op}")(partial(_extreme_along, _op))
+    lowers(_op)(partial(_max_or_min, _op))
+    lowers(f"arg{_op}")(partial(_arg_extreme, _op))
 
 
 def _any_or_all(op: str, input: Node, dim: Dims = None, keepdim: bool = False) -> Node:
@@ -140,60 +150,62 @@ def _any_or_all(op: str, input: Node, dim: Dims = None, keepdim: bool = False) -
     return _result(shaping.reduce(op, operand(input), axes), torch.bool, axes, keepdim)
 
 
-lowers("any")(lambda *args, **named: _any_or_all("max", *args, **named))
-lowers("all")(lambda *args, **named: _any_or_all("min", *args, **named))
+lowers("any")(partial(_any_or_all, "max"))
+lowers("all")(partial(_any_or_all, "min"))
 
 
 def moments(terms: Node, axes: Sequence[int], correction: float = 0) -> tuple[Node, Node]:
-    """The variance and the mean."""
-    # A sum's rounding would show in a constant row, whose deviations are then all of it.
+    """Returns the variance and the mean."""
+    count = shaping.count_along(terms, axes)
+    # The mean is refined, or its rounding error would give a constant row a nonzero variance.
     rough = shaping.detach(shaping.mean(terms, axes))
-    mean = rough + shaping.reduce("offset", terms, axes, rough) / scalar(
-        shaping.count_along(terms, axes)
-    )
-    freedom = max(shaping.count_along(terms, axes) - correction, 0)
+    mean = rough + shaping.reduce("offset", terms, axes, rough) / scalar(count)
+    freedom = max(count - correction, 0)
     return shaping.reduce("deviation", terms, axes, mean) / scalar(freedom), mean
 
 
 def _root(x: Node) -> Node:
-    """With a gradient of 0 at 0."""
+    """Returns the square root, with a gradient of 0 at 0."""
     is_zero = pointwise("eq", x, 0)
     return where(is_zero, 0, pointwise("sqrt", where(is_zero, 1, x)))
 
 
-def _spread(
+def _var_or_std(
     name: str,
     input: Node,
-    dim: Any = None,
+    dim: Dims = None,
     unbiased: bool = True,
     keepdim: bool = False,
     *,
-    correction: Any = None,
-) -> Any:
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
+    correction: float | None = None,
+) -> Node | tuple[Node, Node]:
+    if isinstance(dim, bool):  # This is the overload var(input, unbiased).
+        unbiased, dim = dim, ()
     axes = _axes(input, dim)
-    variance, mean = moments(
-        floating(input), axes, unbiased if correction is None else float(correction)
-    )
+    correction = unbiased if correction is None else float(correction)
+    variance, mean = moments(floating(input), axes, correction)
     values = _root(variance) if name.startswith("std") else variance, mean
-    spread, centre = (_result(each, input.dtype, axes, keepdim) for each in values)
+    spread, centre = (_result(value, input.dtype, axes, keepdim) for value in values)
     return (spread, centre) if name.endswith("mean") else spread
 
 
 for _name in "var", "std", "var_mean", "std_mean":
-    lowers(_name)(lambda *args, _of=_name, **named: _spread(_of, *args, **named))
+    lowers(_name)(partial(_var_or_std, _name))
 
 
 @lowers("vector_norm")
 def _vector_norm(
-    x: Node, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+    x: Node,
+    ord: float | str = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Node:
     axes, terms = _axes(x, dim), floating(x, dtype)
     if ord == 2:
-        return _result(
-            _root(shaping.reduce("sum", terms * terms, axes)), terms.dtype, axes, keepdim
-        )
+        length = _root(shaping.reduce("sum", terms * terms, axes))
+        return _result(length, terms.dtype, axes, keepdim)
     if ord not in (1, math.inf):
         raise Unfusable(f"we have no norm of order {ord}")
     if ord == math.inf or torch.is_grad_enabled():
@@ -207,41 +219,43 @@ def _vector_norm(
 def _norm(
     context: Context,
     input: Node,
-    p: Any = "fro",
+    p: float | str | None = "fro",
     dim: Dims = None,
     keepdim: bool = False,
     out: None = None,
-    dtype: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> Node:
-    if context.autocast and p == "fro":  # as ATen, which does not for p=2
+    if context.autocast and p == "fro":  # ATen widens for "fro", but not for p=2.
         dtype = dtype or torch.float32
-    return _vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+    return _vector_norm(input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype=dtype)
 
 
 @lowers("normalize")
 def _normalize(
-    input: Node, p: Any = 2.0, dim: Dims = 1, eps: Any = 1e-12, out: None = None
+    input: Node, p: float = 2.0, dim: Dims = 1, eps: Argument = 1e-12, out: None = None
 ) -> Node:
     length, least = _vector_norm(input, p, dim, keepdim=True), operand(eps)
     return nodes.copy(input / where(length < least, least, length), input.dtype)
 
 
 def _shifted(terms: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
-    """The terms less their largest, the exponentials of those, and the sum of these."""
+    """Returns x - max(x), its exponentials, and their sum."""
     shifted = terms - shaping.reduce("peak", shaping.detach(terms), axes)
     powers = pointwise("decay", shifted)
     return shifted, powers, shaping.reduce("sum", powers, axes)
 
 
 @lowers("F.softmax")
-def _softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: Any = None) -> Node:
+def _softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Node:
     terms = floating(input, dtype)
     _, powers, total = _shifted(terms, _axes(terms, operator.index(dim)))
     return contiguous_as(powers * (1 / total), terms.dtype)
 
 
 @lowers("F.log_softmax")
-def _log_softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: Any = None) -> Node:
+def _log_softmax(
+    input: Node, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Node:
     terms = floating(input, dtype)
     shifted, _, total = _shifted(terms, _axes(terms, operator.index(dim)))
     return contiguous_as(shifted - pointwise("log", total), terms.dtype)
@@ -268,7 +282,7 @@ def _logsumexp(input: Node, dim: Dims, keepdim: bool = False) -> Node:
 
 
 @lowers("adaptive_avg_pool2d")
-def _global_average(input: Node, output_size: Any) -> Node:
+def _global_average(input: Node, output_size: int | Sequence[int]) -> Node:
     if output_size not in (1, (1, 1), [1, 1]) or input.rank not in (3, 4):
         raise Unfusable(f"we pool only to one pixel, not to {output_size}")
     axes = [input.rank - 2, input.rank - 1]

@@ -1,8 +1,8 @@
-"""Decides where a 16-bit value is rounded, as eager PyTorch rounds the result of every call.
+"""Decides where a fused 16-bit value is rounded. Eager PyTorch rounds the result of every call.
 
-A rule leaves a copy of a 16-bit dtype wherever eager would round. Such a copy costs nothing, until
-a later step jumps. Then every one that leads to the step becomes a cast, for all of its readers
-and for backward, so that no two of them can see different values.
+A rule leaves a 16-bit copy node wherever eager would round. That copy does nothing unless it feeds
+a discontinuous operation, one that "jumps", such as a comparison. Then it becomes a cast for all of
+its readers and for backward, so that no two of them see different values.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from mps_ops.codegen.operations import cast_name, is_16_bit
 from mps_ops.compiler.ir import nodes
 from mps_ops.compiler.ir.nodes import Node, Pointwise, Product, Reduce, View
 
-# The rules whose results can change by much when an operand is rounded. Softmax is one, because
+# These rules' results can change a lot when an operand is rounded. Softmax is among them, because
 # only the rounding of its terms makes a fully masked row uniform.
 _JUMPS = frozenset(
     """eq ne lt le gt ge not_equal less less_equal greater greater_equal
@@ -22,23 +22,23 @@ _JUMPS = frozenset(
     remainder mod rmod fmod floor_divide floordiv rfloordiv threshold hardshrink
     max min amax amin argmax argmin softmax softmin log_softmax logsumexp""".split()
 )
-# The rules that are continuous, but whose gradients jump.
+# These rules are continuous, but their gradients jump.
 _KINKS = frozenset(
     """abs absolute maximum minimum fmax fmin clamp clip clamp_min clamp_max logit
     relu relu6 leaky_relu prelu elu selu hardtanh hardsigmoid hardswish softshrink""".split()
 )
-# Each gives one of its float operands, a whole number, or the negative of either.
+# Each of these gives one of its float operands, a whole number, or the negative of either.
 _SELECTING = frozenset("neg abs relu maximum minimum where floor ceil trunc round max min".split())
 
 
 def jumps(rule_name: str) -> bool:
-    """Whether the rule needs eager's very operands. Inference does not pay for a gradient's."""
+    """Returns whether the rule needs eager's rounded operands. A kink counts only in training."""
     name = rule_name.strip("_")
     return name in _JUMPS or (name in _KINKS and torch.is_grad_enabled())
 
 
 def round_operands(results: Iterable[Node]) -> None:
-    """Rounds all that leads to a rule's results, but not the results themselves."""
+    """Rounds everything that a rule's results depend on, but not the results themselves."""
     for node in results:
         while isinstance(node, View) or _is_copy(node):
             node = node.sources[0]
@@ -46,7 +46,7 @@ def round_operands(results: Iterable[Node]) -> None:
 
 
 def round_as_eager(value: Node) -> None:
-    """Rounds the value and all that leads to it, back to the inputs and the matrix products."""
+    """Rounds the value and everything it depends on, back to the inputs and the kernel calls."""
     for node in nodes.ancestry([value], lambda node: node.is_exact or isinstance(node, Product)):
         if _is_copy(node) and is_16_bit(node.dtype) and not _fits(node.sources[0], node.dtype):
             assert isinstance(node, Pointwise)
@@ -59,7 +59,7 @@ def _is_copy(node: Node) -> bool:
 
 
 def _fits(node: Node, dtype: torch.dtype) -> bool:
-    """Whether rounding would leave it as it is, once its own sources have been rounded."""
+    """Returns whether `dtype` holds the node exactly, once its sources have been rounded."""
     if node.dtype == dtype or node.kind == "bool":
         return True
     if isinstance(node, nodes.Literal):
