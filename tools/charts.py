@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 
-# Each chart: the heading above its table, and for each panel, the columns that it shows.
+# Each chart has the heading above its table, and the columns that each of its panels shows.
 CHARTS: dict[str, tuple[str, dict[str, tuple[int, ...]]]] = {
     "models": (
         "On an untuned Mac",
@@ -49,5 +49,5 @@ def draw(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for each in CHARTS:
-        draw(each)
+    for chart in CHARTS:
+        draw(chart)

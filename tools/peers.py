@@ -1,4 +1,4 @@
-"""Other projects' Metal kernels, as they ship them, for tests and benchmarks."""
+"""Fetches other projects' Metal kernels, as they ship them, for tests and benchmarks."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ class SteelTile(NamedTuple):
 
 
 class SteelGemm(NamedTuple):
-    """x @ w.T. Its buffers are x, w, None, out and the parameters."""
+    """Computes x @ w.T. Its buffers are x, w, None, out and the parameters."""
 
     source: str
     constants: dict[int, int]
@@ -39,7 +39,7 @@ class SteelGemm(NamedTuple):
 
 @functools.cache
 def with_steel(*lines: str) -> str:
-    """The lines, after MLX's headers. Their own includes of MLX's headers are pasted in too."""
+    """Returns MLX's headers and then the lines, with every include of an MLX header inlined."""
     includes = [f'#include "{_MLX_KERNELS}/{header}"' for header in STEEL_HEADERS]
     folder = macos_wheel(MLX) / "mlx" / "include"
     spaced = [piece for line in (*includes, *lines) for piece in (line, "\n")]
@@ -58,11 +58,11 @@ def steel_gemm(
     return SteelGemm(
         with_steel(_BATCH_HELPER, entry_point, instantiation),
         {**no_batch_and_no_addend, **aligned},
-        # steel::GEMMParams
+        # This is the layout of steel::GEMMParams.
         struct.pack(
             "8i3q3i4x", m, n, k, k, k, n, across, down, 0, 0, 0, swizzle_log, k // tile.k, 0
         ),
-        (across << swizzle_log, -(-down >> swizzle_log), 1),
+        (across << swizzle_log, cdiv(down, 1 << swizzle_log), 1),
         (32, tile.simdgroups_n, tile.simdgroups_m),
     )
 
@@ -76,7 +76,7 @@ class TinygradKernel(NamedTuple):
 
 
 def tinygrad_kernels(result: Any, opts: tuple[Any, ...] | None = None) -> list[TinygradKernel]:
-    """What tinygrad would launch on an M1 for this Tensor: by its heuristics, or with `opts`."""
+    """Returns what tinygrad would launch on an M1 for this Tensor, by its heuristics or `opts`."""
     from tinygrad.codegen import to_program
     from tinygrad.codegen.opt import tc
     from tinygrad.helpers import Target
@@ -93,7 +93,7 @@ def tinygrad_kernels(result: Any, opts: tuple[Any, ...] | None = None) -> list[T
         if opts is not None:
             ast = ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=opts))
         program = to_program(ast, renderer)
-        source = next(each.arg for each in program.src if each.op.name == "SOURCE")
+        source = next(uop.arg for uop in program.src if uop.op.name == "SOURCE")
         info = program.arg
         used = [buffers[index].buffer for index in info.globals]
         kernels.append(TinygradKernel(source, info.function_name, used, *info.launch_dims({})))

@@ -18,7 +18,7 @@ _PLATFORMS = ("macosx_14_0_arm64", "macosx_10_9_universal2")
 
 
 def macos_wheel(requirement: str) -> Path:
-    """The folder of the unpacked wheel. `requirement` is as in `name==version`."""
+    """Returns the folder of the unpacked wheel. `requirement` has the form `name==version`."""
     folder = settings.cache_folder() / "wheels" / requirement.replace("==", "-")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as draft:

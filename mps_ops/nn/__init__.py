@@ -1,4 +1,4 @@
-"""Drop-in subclasses of torch.nn's layers."""
+"""Provides drop-in subclasses of torch.nn's layers."""
 
 from mps_ops.frontend.fuse import new_fused_module
 from mps_ops.nn.modules import (
@@ -13,5 +13,5 @@ from mps_ops.nn.modules import (
 
 __all__ = ["Conv1d", "Conv2d", "ConvTranspose2d", "GroupNorm", "LayerNorm", "Linear", "RMSNorm"]
 
-_new_fused_module = new_fused_module  # the name that pickles hold
+_new_fused_module = new_fused_module  # Pickled models refer to this name.
 del new_fused_module

@@ -1,6 +1,6 @@
 """Moves a model to our kernels and back, by changing its modules' classes and nothing else.
 
-So parameters, ties, hooks, state_dict keys and optimizers all stay as they were.
+Parameters, tied weights, hooks, state_dict keys and optimizers all stay as they were.
 """
 
 from collections import Counter
@@ -15,17 +15,17 @@ from mps_ops.nn import eligibility, weight_layout
 from mps_ops.nn.modules import REPLACEMENTS
 from mps_ops.runtime import settings
 
-Model = TypeVar("Model")  # a module, or a pipeline whose `components` has some
+Model = TypeVar("Model")  # a module, or a pipeline with modules among its `components`
 Skip = str | type[torch.nn.Module]
 
 
 def convert(
     model: Model, *, channels_last: bool = False, skip: Skip | Iterable[Skip] = ()
 ) -> Model:
-    """Puts the model's layers on our kernels, and fuses its small modules. In place; returns it.
+    """Puts the model's layers on our kernels and fuses its small modules, in place. Returns it.
 
-    `skip` takes module types, and names or their last parts. A skipped module keeps all that is
-    inside it. `channels_last` moves 2-D convolutions' weights to BHWC, and their outputs follow.
+    `skip` takes module types, and module names or their suffixes. Submodules are skipped too.
+    `channels_last` moves the weights of 2-D convolutions to BHWC, and their outputs follow.
     """
     root = _root_of("convert", model)
     skipped = _skipped_modules(root, [skip] if isinstance(skip, str | type) else list(skip))
@@ -43,9 +43,8 @@ def convert(
         else:
             reason = _convert_layer(module) if is_layer else _convert_block(module, skipped)
         (left if reason else changed)[kind] += 1
-        outcome = (
-            f"left it, as {reason}" if reason else "swapped it" if is_layer else "will fuse it"
-        )
+        action = "swapped it" if is_layer else "will fuse it"
+        outcome = f"left it, as {reason}" if reason else action
         settings.debug(settings.LAUNCHES, f"convert: {name or 'the model'} ({kind}): {outcome}")
     if channels_last:
         weight_layout.move(module for module in root.modules() if id(module) not in skipped)
@@ -55,7 +54,7 @@ def convert(
 
 
 def _convert_layer(module: torch.nn.Module) -> str | None:
-    """Returns why not, if it does not."""
+    """Converts the layer, or returns the reason why it cannot."""
     if (reason := eligibility.layer_unsupported_reason(module)) is None:
         module.__class__ = REPLACEMENTS[type(module)]
     return reason
@@ -80,7 +79,7 @@ def revert(model: Model) -> Model:
         if kind in originals:
             module.__class__ = originals[kind]
         elif parametrize.is_parametrized(module) and kind.__bases__[0] in originals:
-            kind.__bases__ = (originals[kind.__bases__[0]],)  # torch made that class for it alone
+            kind.__bases__ = (originals[kind.__bases__[0]],)  # Only this module has that class.
         else:
             continue
         weight_layout.move_back(module)
@@ -89,7 +88,7 @@ def revert(model: Model) -> Model:
 
 
 def _root_of(function: str, model: object) -> torch.nn.Module:
-    """A diffusers pipeline is no module, but lists those that it has."""
+    """Returns the model, or a new module that holds a diffusers pipeline's components."""
     if isinstance(model, torch.nn.Module):
         return model
     components = getattr(model, "components", None)

@@ -1,4 +1,4 @@
-"""Which modules convert changes, and why it leaves the others."""
+"""Decides which modules `convert` changes, and says why it leaves the others."""
 
 import abc
 import inspect
@@ -10,10 +10,10 @@ from torch import nn
 from mps_ops.frontend.fuse import ORIGINAL_CLASSES
 from mps_ops.nn.modules import REPLACEMENTS
 
-_MOST_MODULES = 24  # in a small one, itself included. A ResNet's bottleneck has 19
-_MOST_ARGUMENTS = 2  # attention takes masks and caches besides
+_MOST_MODULES = 24  # This counts the block itself. A ResNet's bottleneck has 19.
+_MOST_ARGUMENTS = 2  # This rules out attention, which also takes masks and caches.
 
-# Of torch.nn's own, those that the engine can take inside a larger module.
+# The compiler can fuse these torch.nn layers inside a larger module.
 _FUSABLE_LAYERS = (
     *REPLACEMENTS,
     *(
@@ -36,13 +36,13 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def _is_a_custom_norm(module: nn.Module) -> bool:
-    """As timm's are. Tools treat subclasses of the other layers by their exact types."""
+    """Returns whether it is a norm with its own forward, like timm's. We fuse those as blocks."""
     is_a_norm = isinstance(module, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm)
     return is_a_norm and not type(module).forward.__module__.startswith(("torch.", "mps_ops."))
 
 
 def is_block(module: nn.Module) -> bool:
-    """Whether it has a forward that might be worth tracing."""
+    """Returns whether the module has a forward that might be worth tracing."""
     if isinstance(module, nn.Sequential):
         return len(module) > 1
     if _is_a_custom_norm(module):
@@ -51,9 +51,9 @@ def is_block(module: nn.Module) -> bool:
 
 
 def _is_torchs(module: nn.Module) -> bool:
-    """Or a subclass of one of its layers."""
-    parents = (each for each in type(module).__mro__ if each not in (nn.Module, nn.Sequential))
-    return any(each.__module__.startswith("torch.") for each in parents)
+    """Returns whether the module is one of PyTorch's layers, or a subclass of one."""
+    bases = (base for base in type(module).__mro__ if base not in (nn.Module, nn.Sequential))
+    return any(base.__module__.startswith("torch.") for base in bases)
 
 
 def layer_unsupported_reason(module: nn.Module) -> str | None:
@@ -63,11 +63,10 @@ def layer_unsupported_reason(module: nn.Module) -> str | None:
 
 
 def block_unsupported_reason(module: nn.Module, skipped: set[int]) -> str | None:
-    """What only a call can show is found at the first one."""
-    parents = type(module).__mro__[:-1]
-    if type(type(module)) not in (type, abc.ABCMeta) or any(
-        "__init_subclass__" in vars(each) for each in parents if each is not Generic
-    ):
+    """Returns why the block cannot be fused. Tracing may find more reasons at the first call."""
+    bases = (base for base in type(module).__mro__[:-1] if base is not Generic)
+    has_metaclass = type(type(module)) not in (type, abc.ABCMeta)
+    if has_metaclass or any("__init_subclass__" in vars(base) for base in bases):
         return "its class would notice a subclass"
     members = list(module.modules())
     if len(members) > _MOST_MODULES:
@@ -82,7 +81,7 @@ def block_unsupported_reason(module: nn.Module, skipped: set[int]) -> str | None
             return reason if member is module else f"it has a {name}, and {reason}"
     named = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     arguments = inspect.signature(module.forward).parameters.values()
-    if sum(each.kind in named for each in arguments) > _MOST_ARGUMENTS:
+    if sum(argument.kind in named for argument in arguments) > _MOST_ARGUMENTS:
         return f"its forward takes more than {_MOST_ARGUMENTS} arguments"
     return None
 
@@ -97,5 +96,5 @@ def _own_unsupported_reason(module: nn.Module) -> str | None:
 
 
 def reads_its_layers_weights(module: nn.Module) -> bool:
-    """In eval mode, for the second. Their products then stay on ATen, though we convert them."""
+    """Returns whether the module may bypass its layers' forward, so their matmuls stay on ATen."""
     return isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer)

@@ -1,4 +1,4 @@
-"""What convert(channels_last=True) does to a layer."""
+"""Moves a layer's weight to channels-last for convert(channels_last=True), and back."""
 
 import functools
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _ever_moved = WeakIdKeyDictionary()
 
 
 class WeightLayout(torch.nn.Module):
-    """A weight that we have moved is saved as it was, since safetensors takes no other layout."""
+    """Saves a moved weight as a contiguous tensor, since safetensors takes no other layout."""
 
     _weight_is_moved = False
 
@@ -22,7 +22,7 @@ class WeightLayout(torch.nn.Module):
         known = len(kwargs.get("destination") or ())
         state = super().state_dict(*args, **kwargs)
         if self._weight_is_moved and not kwargs.get("keep_vars"):
-            # Under any name: a later weight_norm renames it.
+            # We check every new key, because a later weight_norm renames the weight.
             for key in list(state)[known:]:
                 if isinstance(state[key], torch.Tensor):
                     state[key] = state[key].contiguous()
@@ -30,17 +30,17 @@ class WeightLayout(torch.nn.Module):
 
 
 def _own_weight(layer: torch.nn.Module) -> torch.Tensor | None:
-    """None where a hook computes it."""
+    """Returns the layer's weight parameter, or None if a hook computes the weight."""
     return dict(layer.named_parameters(recurse=False)).get("weight")
 
 
 def move(modules: Iterable[torch.nn.Module]) -> None:
-    weights = {each: _own_weight(each) for each in modules if isinstance(each, WeightLayout)}
+    weights = {layer: _own_weight(layer) for layer in modules if isinstance(layer, WeightLayout)}
     # All are chosen before any is moved, as they may be tied.
     chosen = {
-        layer: each
-        for layer, each in weights.items()
-        if each is not None and not is_channels_last(each)
+        layer: weight
+        for layer, weight in weights.items()
+        if weight is not None and not is_channels_last(weight)
     }
     for layer, weight in chosen.items():
         _lay_out(weight, torch.channels_last)
@@ -65,16 +65,12 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_match_state)
 
 
-def _match_state(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """A fused optimizer walks its tensors by memory, so those from before a move must follow it."""
-    fused = (
-        each for group in optimizer.param_groups if group.get("fused") for each in group["params"]
-    )
-    for weight in (each for each in fused if each in _ever_moved):
+def _match_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    """Gives older state a moved weight's layout, as a fused optimizer walks tensors by address."""
+    groups = (group["params"] for group in optimizer.param_groups if group.get("fused"))
+    moved = (weight for weights in groups for weight in weights if weight in _ever_moved)
+    for weight in moved:
         for tensor in weight.grad, *optimizer.state.get(weight, {}).values():
-            if (
-                isinstance(tensor, torch.Tensor)
-                and tensor.shape == weight.shape
-                and tensor.stride() != weight.stride()
-            ):
+            is_per_element = isinstance(tensor, torch.Tensor) and tensor.shape == weight.shape
+            if is_per_element and tensor.stride() != weight.stride():
                 tensor.data = torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)

@@ -1,4 +1,4 @@
-"""Metal off a Mac: a virtual mps device that executes shader source on the CPU."""
+"""Simulates Metal off a Mac, with a virtual mps device that executes shader source on the CPU."""
 
 import sys
 

@@ -3,7 +3,7 @@
 import functools
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,12 +13,14 @@ from mps_ops.runtime.aten_bugs import Bug, wrap_mps_kernel
 from mps_ops.runtime.tensor_meta import is_channels_last
 from mps_ops.sim import executor
 
+Result = TypeVar("Result")
+
 _lasting = torch.library.Library("aten", "IMPL")
-_while_checked: list[torch.library.Library] = []  # a library's kernels go when it does
+_while_checked: list[torch.library.Library] = []  # Freeing a library unregisters its kernels.
 
 
 def install() -> None:
-    """Call it after each change of `executor.checked`."""
+    """Registers or removes the checks. Call it after each change of `executor.checked`."""
     _watch_backward()
     if not executor.checked:
         _while_checked.clear()
@@ -33,7 +35,7 @@ def install() -> None:
 
 @functools.cache
 def _watch_backward() -> None:
-    """These stay, because our guard wraps them as it would a Mac's kernels."""
+    """Registers the checks that are never removed, as aten_bugs wraps them like a Mac's kernels."""
     _lasting.impl("max_pool2d_backward", _max_pool2d_backward, "MPS")
     for name in aten_bugs.CHANNELS_LAST_BACKWARD:
         wrap_mps_kernel(_lasting, name, functools.partial(_backward, name))
@@ -48,16 +50,16 @@ def _refuse(name: str, bug: Bug) -> None:
 
 
 def _backward(
-    name: str, kernel: Callable[..., Any], grad: Tensor, input: Tensor, *args: Any
-) -> Any:
+    name: str, kernel: Callable[..., Result], grad: Tensor, input: Tensor, *args: object
+) -> Result:
     if is_channels_last(input):
         _refuse(name, aten_bugs.CHANNELS_LAST_BACKWARD[name])
     return kernel(grad, input, *args)
 
 
 @private_torch.hidden_from_dynamo
-def _max_pool2d_backward(grad: Tensor, input: Tensor, *window: Any) -> Any:
-    """Only MPS has this operator, so there is no CPU kernel to borrow."""
+def _max_pool2d_backward(grad: Tensor, input: Tensor, *window: object) -> Any:
+    """Implements an operator that only MPS has, so there is no CPU kernel to borrow."""
     aten = torch.ops.aten
     defaults = private_torch.argument_defaults(aten.max_pool2d_backward.default)
     window += defaults[2 + len(window) :]
@@ -67,7 +69,7 @@ def _max_pool2d_backward(grad: Tensor, input: Tensor, *window: Any) -> Any:
 
 @private_torch.hidden_from_dynamo
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    is_real = type(input) in (Tensor, torch.nn.Parameter)  # a fake tensor is only being traced
+    is_real = type(input) in (Tensor, torch.nn.Parameter)  # A fake tensor is only being traced.
     is_batched = is_real and input.dtype == torch.bfloat16 and input.dim() > 2
     is_matrix = weight.dim() == 2 and weight.layout == torch.strided
     if is_batched and is_matrix and weight.stride(0) == 1 and not weight.is_contiguous():
@@ -75,20 +77,20 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return torch.ops.aten.linear.default.decompose(input, weight, bias)
 
 
-def _convolution(kernel: Callable[..., Any], *args: Any) -> Any:
+def _convolution(kernel: Callable[..., Result], *args: Any) -> Result:
     input, weight, _, _, _, _, transposed, *_ = args
-    if transposed:  # a Mac runs it as the gradient of an input
+    if transposed:  # A Mac runs it as the gradient of a convolution's input.
         _refuse_if_slow("transposed convolution", input, weight)
     return kernel(*args)
 
 
-def _convolution_backward(kernel: Callable[..., Any], *args: Any) -> Any:
+def _convolution_backward(kernel: Callable[..., Result], *args: Any) -> Result:
     _refuse_if_slow("convolution_backward", *args[:3])
     return kernel(*args)
 
 
 def _refuse_if_slow(name: str, *operands: Tensor) -> None:
-    """The result would be right, so a program's own call goes through."""
+    """Refuses only our own calls. The result is slow but right, so a user's call goes through."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     if any(map(is_channels_last, operands)) and "mps_ops.families.conv.reference" in callers:
         _refuse(name, aten_bugs.CONV_BACKWARD)

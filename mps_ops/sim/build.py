@@ -14,7 +14,7 @@ from mps_ops.sim import toolchain
 _NATIVE = Path(__file__).with_name("native")
 _SONAME = "libmps_ops_sim.so"
 _TORCH = Path(torch.__file__).parent
-_SLOW_SOURCES = ("stock_ops.cpp", "device.cpp", "accelerator.cpp")  # they include much of torch
+_SLOW_SOURCES = ("stock_ops.cpp", "device.cpp", "accelerator.cpp")  # They include much of torch.
 
 
 def _is_clang() -> bool:
@@ -38,7 +38,7 @@ def _compile(name: str, arguments: list[str], *key: str, text: str = "") -> Path
 
 @functools.cache
 def native_library() -> Path:
-    """It uses torch's ordinary ABI, so it is built for the running torch, not at install time."""
+    """Builds the library for the running torch, not at install time: it uses the unstable ABI."""
     shared_key = [
         str(torch.__version__),
         toolchain.folder_digest(_NATIVE, "*.h"),
@@ -70,7 +70,7 @@ def kernel_library(translated: str, *, checked: bool) -> Path:
     text = f"#include <backend_cpu.h>\n{translated}"
     multiplies = "simdgroup_multiply" in translated or "matmul2d" in translated
     flags = [
-        # Only a product's kernel runs long enough, when checked, to repay a slower build.
+        # With checks on, only a matmul kernel runs long enough to repay a slower build.
         "-O2" if not checked else "-O1" if multiplies else "-Og",
         "-fsigned-char",
         "-fwrapv",
@@ -85,7 +85,7 @@ def kernel_library(translated: str, *, checked: bool) -> Path:
     ]
     if checked:
         flags += ["-DMSL_CHECKED", "-fsanitize=thread,alignment", "-fno-sanitize-recover=alignment"]
-        if _is_clang():  # by default it reports only the write of a read-modify-write
+        if _is_clang():  # By default, clang reports only the write of a read-modify-write.
             flags += ["-mllvm", "-tsan-instrument-read-before-write", "-fno-sanitize-link-runtime"]
     # -nostdlib keeps out the sanitizers' runtimes: the native library answers their calls.
     linking = ["-shared", "-nostdlib", str(native_library()), "-lm", "-lc", "-lgcc"]

@@ -1,4 +1,4 @@
-"""The chips that the simulator can claim to be."""
+"""Lists the chips that the simulator can claim to be."""
 
 from mps_ops.runtime.device import Device
 
@@ -18,5 +18,5 @@ CHIPS = {
 
 
 def metal_version(device: Device) -> int:
-    """The one that torch compiles for, as __METAL_VERSION__ spells it."""
+    """Returns the Metal version that torch compiles for, as __METAL_VERSION__ spells it."""
     return {14: 310, 15: 320}.get(device.macos_version[0], 400)

@@ -1,8 +1,7 @@
-"""What torch.mps.compile_shader returns on the virtual device."""
+"""Implements the libraries and kernels of torch.mps.compile_shader on the virtual device."""
 
 from collections.abc import Mapping, Sequence
 from ctypes import c_void_p
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ _CASTS = {
 }
 _MAX_BYTES = 4096
 
-# c10::metal::ErrorMessages: a count, then records of file, function, message and line.
+# c10::metal::ErrorMessages holds a count, then records of file, function, message and line.
 _ERROR_BYTES = 4 + 30 * 512
 _FIRST_MESSAGE = slice(4 + 256, 4 + 256 + 250)
 
@@ -55,7 +54,7 @@ class MetalKernel:
 
     def __call__(
         self,
-        *args: Any,
+        *args: object,
         threads: int | Sequence[int] | None = None,
         group_size: int | Sequence[int] | None = None,
         arg_casts: str | Mapping[int, str] | None = None,
@@ -63,10 +62,10 @@ class MetalKernel:
     ) -> None:
         if len(args) > MAX_BUFFERS:
             raise RuntimeError(f"a kernel takes {MAX_BUFFERS} arguments at most, not {len(args)}")
-        casts = (
-            dict.fromkeys(range(len(args)), arg_casts) if isinstance(arg_casts, str) else arg_casts
-        )
-        buffers = {slot: _as_buffer(arg, (casts or {}).get(slot)) for slot, arg in enumerate(args)}
+        if isinstance(arg_casts, str):
+            arg_casts = dict.fromkeys(range(len(args)), arg_casts)
+        casts = arg_casts or {}
+        buffers = {slot: _as_buffer(arg, casts.get(slot)) for slot, arg in enumerate(args)}
         if error_buf_idx is not None:
             buffers[error_buf_idx] = torch.zeros(_ERROR_BYTES, dtype=torch.uint8, device="cpu")
         if threads is None:
@@ -91,13 +90,13 @@ class MetalKernel:
 
 
 def _as_extent(value: int | Sequence[int]) -> list[int]:
-    extent = [value] if isinstance(value, int) else [int(each) for each in value]
-    if any(each < 0 for each in extent):
+    extent = [value] if isinstance(value, int) else [int(count) for count in value]
+    if any(count < 0 for count in extent):
         raise ValueError(f"a number of threads cannot be negative: {extent}")
     return extent
 
 
-def _as_buffer(argument: Any, cast: str | None) -> torch.Tensor:
+def _as_buffer(argument: object, cast: str | None) -> torch.Tensor:
     if isinstance(argument, torch.Tensor):
         if argument.is_mps:
             return argument

@@ -1,4 +1,4 @@
-"""The Python side of native/shim.cpp: compiles kernels for it, launches them, plants faults."""
+"""Drives native/shim.cpp: compiles kernels for it, launches them and plants faults."""
 
 import _thread
 import ctypes
@@ -27,7 +27,7 @@ SHIM_CALLS = (
     "dispatch",
 )
 
-checked = False  # set by enable()
+checked = False  # enable() sets this.
 
 
 class _Parameter(ctypes.Structure):
@@ -65,7 +65,7 @@ def check_status(status: int) -> None:
 
 
 class Library:
-    """A source that has passed the strict pass. `constants` are function constants, by index."""
+    """Holds a source that passed the strict pass. `constants` are function constants, by index."""
 
     def __init__(
         self, source: str, constants: Mapping[int, int] | None = None, *, pedantic: bool = False
@@ -88,24 +88,21 @@ class Library:
         except toolchain.CompilerError as error:
             raise MetalError(str(error)) from None
         buffers = [
-            _Parameter(
-                each.name.encode(), each.slot, each.writable, each.in_constant_space, each.optional
-            )
-            for each in kernel.parameters
-            if each.slot is not None
+            _Parameter(p.name.encode(), p.slot, p.writable, p.in_constant_space, p.optional)
+            for p in kernel.parameters
+            if p.slot is not None
         ]
         handle = c_void_p()
-        check_status(
-            native().sim_load_kernel(
-                bytes(path),
-                name.encode(),
-                c_bool(self._checked),
-                (_Parameter * len(buffers))(*buffers),
-                c_size_t(len(buffers)),
-                ctypes.byref(handle),
-            )
+        table = _array(_Parameter, buffers), c_size_t(len(buffers))
+        status = native().sim_load_kernel(
+            bytes(path), name.encode(), c_bool(self._checked), *table, ctypes.byref(handle)
         )
+        check_status(status)
         return handle
+
+
+def _array(element_type: Any, values: Sequence[object]) -> object:
+    return (element_type * len(values))(*values)
 
 
 def launch(
@@ -114,29 +111,26 @@ def launch(
     threads: Sequence[int],
     group_size: Sequence[int],
 ) -> None:
-    def array(kind: Any, values: Sequence[Any]) -> Any:
-        return (kind * len(values))(*values)
-
     bindings = [
         _Binding(
             slot,
             tensor.data_ptr(),
             tensor.element_size(),
             tensor.dim(),
-            array(c_int64, tensor.shape),
-            array(c_int64, tensor.stride()),
+            _array(c_int64, tensor.shape),
+            _array(c_int64, tensor.stride()),
         )
         for slot, tensor in buffers.items()
     ]
-    extents = [array(c_uint64, [*extent, 1, 1][:3]) for extent in (threads, group_size)]
+    extents = [_array(c_uint64, [*extent, 1, 1][:3]) for extent in (threads, group_size)]
     count = c_size_t(len(bindings))
-    check_status(native().sim_launch(kernel, array(_Binding, bindings), count, *extents))
+    check_status(native().sim_launch(kernel, _array(_Binding, bindings), count, *extents))
 
 
 def _compile_for_launcher(source: bytes, name: bytes, error: int, capacity: int) -> int | None:
     try:
         return _launcher_library(source).load(name.decode()).value
-    except KeyboardInterrupt:  # ctypes would swallow it
+    except KeyboardInterrupt:  # ctypes would swallow it.
         _thread.interrupt_main()
     except Exception as failure:
         message = str(failure).encode()[: capacity - 1] + b"\0"
@@ -150,7 +144,7 @@ _COMPILER = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_char_p, c_void_p, c_size_t)(
 
 
 def _launcher_library(source: bytes) -> Library:
-    """Holds the launcher's shaders to our own rules as well as Metal's."""
+    """Checks one of the launcher's shaders against our own rules as well as Metal's."""
     if not source.isascii():
         line = next(n for n, text in enumerate(source.splitlines(), 1) if not text.isascii())
         raise MetalError(f"program_source:{line}: error: the source is not ASCII")
@@ -180,7 +174,7 @@ def planted_fault(
 
 @contextmanager
 def pipeline_thread_limit(limit: int) -> Iterator[None]:
-    """As on a GPU where a kernel's registers leave room for fewer threads."""
+    """Lowers the threadgroup limit, as a kernel's register pressure does on a GPU."""
     native().sim_limit_threads(limit)
     try:
         yield
@@ -190,7 +184,7 @@ def pipeline_thread_limit(limit: int) -> Iterator[None]:
 
 @contextmanager
 def kernels_skipped() -> Iterator[None]:
-    """This thread's launches go through the shim, and then do nothing."""
+    """Makes this thread's launches go through the shim without executing their kernels."""
     native().sim_skip_kernels(True)
     try:
         yield

@@ -1,4 +1,4 @@
-"""What enable() does off a Mac."""
+"""Implements enable() off a Mac."""
 
 import threading
 import warnings

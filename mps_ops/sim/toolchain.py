@@ -1,4 +1,4 @@
-"""The compilers, and a cache of what they build that survives rival processes and kills."""
+"""Runs the compilers, and caches their output safely across concurrent or killed processes."""
 
 import atexit
 import functools
@@ -53,7 +53,7 @@ def cxx_version() -> str:
 
 @functools.cache
 def clang() -> list[str] | None:
-    """The one from the dev extra. The strict pass reads its wording, so no other will do."""
+    """Returns the dev extra's clang. The strict pass parses its messages, so no other will do."""
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         return None
@@ -63,9 +63,8 @@ def clang() -> list[str] | None:
 def run(command: Sequence[str | Path], text: str = "", folder: Path | None = None) -> str:
     finished = _run(command, text, folder)
     if finished.returncode != 0:
-        raise CompilerError(
-            finished.stderr.strip() or f"{command[0]} ended with {finished.returncode}"
-        )
+        message = finished.stderr.strip() or f"{command[0]} ended with {finished.returncode}"
+        raise CompilerError(message)
     return finished.stdout
 
 
@@ -84,14 +83,14 @@ def _run(
 
 
 def preprocess_metal(source: str, metal_version: int) -> str:
-    """Errors name the source as Apple's compiler does: program_source."""
+    """Runs the preprocessor. Errors call the source program_source, as Apple's compiler does."""
     macros = ["-D__METAL__", "-D__METAL_MACOS__", f"-D__METAL_VERSION__={metal_version}"]
     options = ["-E", "-undef", "-nostdinc", "-I.", "-w", "-x", "c++", "-std=c++17"]
     return run([*cxx(), *options, *macros, "-"], f'#line 1 "program_source"\n{source}', _stubs())
 
 
 def run_clang(text: str, flags: Sequence[str]) -> str:
-    """Its diagnostics."""
+    """Returns clang's diagnostics for the text."""
     command = [*(clang() or ()), *flags, "-nostdinc", "-isystem", str(INCLUDE), "-x", "c++", "-"]
 
     def diagnose(target: Path) -> None:
@@ -105,7 +104,7 @@ def run_clang(text: str, flags: Sequence[str]) -> str:
 
 
 def cached(name: str, key: Iterable[str], build: Callable[[Path], object]) -> Path:
-    """The file that `build` writes, built once for this key. It appears whole or not at all."""
+    """Returns the file that `build` writes, once for each key. It appears whole or not at all."""
     path = _folder() / f"{digest([platform.machine(), *key])}-{name}"
     if not path.exists():
         # The system frees this lock when its holder dies.
@@ -145,12 +144,12 @@ def _folder() -> Path:
 
 @functools.cache
 def _stubs() -> Path:
-    """Metal's headers, each a note that it was included. The stand-in itself comes in later."""
+    """Writes stubs of Metal's headers. Each leaves a pragma that later includes our version."""
     folder = _folder() / "headers"
     for name in _METAL_HEADERS.split():
         write_atomically(folder / name, "#pragma msl include library.h\n")
     for name, stand_in in _METAL_4_HEADERS.items():
         too_old = f"#if __METAL_VERSION__ < 400\n#error {name} needs Metal 4.0\n#endif\n"
-        notes = "".join(f"#pragma msl include {each}\n" for each in ("library.h", stand_in))
+        notes = "".join(f"#pragma msl include {header}\n" for header in ("library.h", stand_in))
         write_atomically(folder / name, too_old + notes)
     return folder

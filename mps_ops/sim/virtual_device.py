@@ -28,7 +28,7 @@ def install() -> None:
 
 
 def forget_chip() -> None:
-    """torch remembers what it has been told of it."""
+    """Clears torch's cached answers about the chip."""
     for query in vars(torch.backends.mps).values():
         if hasattr(query, "cache_clear"):
             query.cache_clear()
@@ -62,7 +62,7 @@ def _patch_torch() -> None:
 
 
 def _storage_to_mps(storage: torch.UntypedStorage) -> Any:
-    """torch.load needs it."""
+    """Implements UntypedStorage.mps, which torch.load needs."""
     if storage.device.type == "mps":
         return storage
     blank = torch.empty(storage.nbytes(), dtype=torch.uint8, device="mps")
@@ -74,10 +74,10 @@ def _attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attn_mask: torch.Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
-    """The ATen kernel asks for a fused MPS version, and asserts that there is one."""
+    """Runs unfused attention, since ATen's kernel asserts that a fused MPS version exists."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
         attn_mask = zeros.masked_fill(~attn_mask, -torch.inf)

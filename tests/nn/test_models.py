@@ -23,7 +23,7 @@ def test_small_language_models(build, way):
     torch.testing.assert_close(exact(actual), stock.double()(**inputs).logits, rtol=0, atol=1e-5)
 
 
-def assert_products_went_to_stock(trace, least):
+def assert_matmuls_went_to_aten(trace, least):
     assert len(trace.fallbacks) >= least
     assert all("has not been measured" in fallback.reason for fallback in trace.fallbacks)
     assert trace.launches
@@ -38,7 +38,7 @@ def test_small_language_models_on_an_untuned_mac(build, way, products_on_stock):
     ours = on_mps(stock.eval(), way)
     with torch.no_grad(), mps_ops.trace() as trace:
         actual = ours(**moved(inputs)).logits
-    assert_products_went_to_stock(trace, least=9)
+    assert_matmuls_went_to_aten(trace, least=9)
     torch.testing.assert_close(exact(actual), stock.double()(**inputs).logits, rtol=0, atol=1e-5)
 
 
@@ -76,7 +76,7 @@ def resnet():
 )
 def test_training_on_an_untuned_mac(build, autocast, way, products_on_stock):
     """With checks on, so that a call that would fail on a Mac fails here."""
-    assert_products_went_to_stock(check_training(build, autocast, way), least=20 * STEPS)
+    assert_matmuls_went_to_aten(check_training(build, autocast, way), least=20 * STEPS)
 
 
 def check_training(build, autocast, way):

@@ -20,7 +20,7 @@ NEEDS = {
     "linear": lambda: mps_ops.functional.linear(fenced(3, 4), weights(5, 4)),
     "conv2d": lambda: mps_ops.functional.conv2d(fenced(1, 2, 4, 4), fenced(2, 2, 3, 3)),
     "candidates": lambda: mps_ops.registry.candidates("linear", fenced(3, 4), weights(5, 4)),
-    "trial": lambda: kernels.run_self_test(GEMM),
+    "self-test": lambda: kernels.run_self_test(GEMM),
     "shader": lambda: torch.mps.compile_shader(GEMM.source),
     "process": lambda: run_python("pass"),
 }

@@ -97,7 +97,7 @@ FAULTS = {
         "if (i >= faulty) { target[i] = simd_sum(source[i]); }",
         "lane 0 of simdgroup 0 skips the simdgroup call at program_source:6",
     ),
-    "a matrix product without a lane": (
+    "a matmul without a lane": (
         "if (i < faulty) { return; } simdgroup_float8x8 m(1.0f); simdgroup_multiply(m, m, m);",
         "lane 0 of simdgroup 0 skips",
     ),

@@ -22,7 +22,7 @@ DECLARATIONS = Path(__file__).with_name("declarations")
 
 
 def setup_arguments(machine: str = "arm64", macos: str = "15.5") -> dict[str, Any]:
-    """What setup.py would pass to setuptools."""
+    """Returns the arguments that setup.py would pass to setuptools on a Mac."""
     with ExitStack() as pretence:
         pretence.callback(os.chdir, Path.cwd())
         os.chdir(CHECKOUT)
@@ -63,14 +63,14 @@ def cross_compile(source: Path, flags: Sequence[str], target: Path) -> Path:
 
 
 def build_extension(torch_wheel: Path, folder: Path) -> list[Path]:
-    """Its object files."""
+    """Compiles the extension, and returns its object files."""
     (extension,) = setup_arguments()["ext_modules"]
     includes = [
         torch_wheel / "torch/include",
         pybind11.get_include(),
         sysconfig.get_path("include"),
     ]
-    flags = [*extension.extra_compile_args, *(f"-isystem{each}" for each in includes)]
+    flags = [*extension.extra_compile_args, *(f"-isystem{path}" for path in includes)]
 
     def build(source: str) -> Path:
         return cross_compile(CHECKOUT / source, flags, folder / f"{Path(source).stem}.o")

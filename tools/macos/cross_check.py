@@ -64,7 +64,7 @@ def main() -> int:
         folder = Path(name)
         faults = cross_build.flag_faults(cross_build.setup_arguments())
         faults += frameworks.declaration_faults(headers, sdk, folder)
-        wheels = [macos_wheel(each) for each in (OLDEST_TORCH, NEWEST_TORCH)]
+        wheels = [macos_wheel(release) for release in (OLDEST_TORCH, NEWEST_TORCH)]
         for headers_from in wheels:
             (folder / headers_from.name).mkdir()
             objects = cross_build.build_extension(headers_from, folder / headers_from.name)

@@ -1,4 +1,4 @@
-"""Holds our declarations of Apple's frameworks to pyobjc's metadata, which comes from the SDK."""
+"""Checks our declarations of Apple's frameworks against pyobjc's metadata from the SDK."""
 
 import ast
 import contextlib
@@ -18,7 +18,7 @@ _METHOD = re.compile(r"^- \((.+?)\)(\w+)(?::\((.+?)\)\w+)?;", re.MULTILINE)
 
 
 class Metadata:
-    """Parsed, and never executed."""
+    """Holds pyobjc's metadata, which is parsed and never executed."""
 
     def __init__(self) -> None:
         wheels = {
@@ -43,23 +43,23 @@ class Metadata:
         parts = [facts.get("retval", {}), *facts.get("arguments", {}).values()]
         types = [part.get("type", b"?") for part in parts]
         self.methods.setdefault(selector.decode(), []).append(
-            [each.decode() if isinstance(each, bytes) else each for each in types]
+            [code.decode() if isinstance(code, bytes) else code for code in types]
         )
 
 
 def selectors_in(binary: Path) -> set[str]:
     (header,) = MachO(binary).headers
-    sections = (each for *_, data in header.commands if isinstance(data, list) for each in data)
+    parts = (part for *_, data in header.commands if isinstance(data, list) for part in data)
     names = (
-        each for each in sections if getattr(each, "sectname", b"").startswith(b"__objc_methname")
+        part for part in parts if getattr(part, "sectname", b"").startswith(b"__objc_methname")
     )
     content = binary.read_bytes()
-    texts = (content[each.offset : each.offset + each.size].decode() for each in names)
+    texts = (content[section.offset : section.offset + section.size].decode() for section in names)
     return set(filter(None, "".join(texts).split("\0")))
 
 
 def selector_faults(objects: Sequence[Path], torch_wheel: Path, sdk: Metadata) -> list[str]:
-    """pyobjc leaves out methods that need no help. Those must be ones that torch sends too."""
+    """Reports unknown selectors. pyobjc omits simple methods, so those that torch sends count."""
     sent = set().union(*map(selectors_in, objects))
     known = {*sdk.methods, *selectors_in(torch_wheel / "torch/lib/libtorch_cpu.dylib")}
     faults = [f"no framework is known to answer {name}" for name in sorted(sent - known)]
@@ -67,27 +67,27 @@ def selector_faults(objects: Sequence[Path], torch_wheel: Path, sdk: Metadata) -
 
 
 def declaration_faults(text: str, sdk: Metadata, folder: Path) -> Iterator[str]:
-    """`text` is our headers: their enums, their structs, and the methods of their protocols."""
+    """Yields each enum, struct or protocol method in `text` that differs from the SDK's."""
     for name, value in re.findall(r"\b((?:MTL|kCF)\w+) = (\d+)", text):
         if sdk.enums.get(name) != value:
             yield f"we declare {name} as {value}, and the SDK as {sdk.enums.get(name)}"
 
     structs = re.findall(r"^struct (\w+) {", text, re.MULTILINE)
     methods = _METHOD.findall("".join(re.findall(r"@protocol.*?@end", text, re.DOTALL)))
-    types = {*structs, *(each for result, _, argument in methods for each in (result, argument))}
+    types = {*structs, *(name for result, _, argument in methods for name in (result, argument))}
     encodings = _encodings(sorted(types - {""}), folder)
     for name in structs:
         if f'b"{encodings[name]}"' not in sdk.text:
             yield f"the SDK has no struct {encodings[name]}"
     for result, name, argument in methods:
         selector = name + ":" * bool(argument)
-        ours = [encodings[each] for each in (result, argument) if each]
+        ours = [encodings[type_name] for type_name in (result, argument) if type_name]
         if ours not in sdk.methods.get(selector, []):
             yield f"we declare {selector} as {ours}, and the SDK as {sdk.methods.get(selector)}"
 
 
 def _encodings(types: Sequence[str], folder: Path) -> dict[str, str]:
-    """As clang encodes them, but for BOOL, which pyobjc calls Z."""
+    """Returns clang's encoding of each type, except for BOOL, which pyobjc calls Z."""
     lines = [
         f'extern const char type{index}[2][96] = {{"<{name}>", @encode({name})}};'
         for index, name in enumerate(types)

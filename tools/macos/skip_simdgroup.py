@@ -1,4 +1,4 @@
-"""A pytest plugin for a GPU without simdgroup matrices, such as GitHub's virtual ones.
+"""This pytest plugin is for a GPU without simdgroup matrices, such as GitHub's virtual ones.
 
 It skips a test at the moment that the test asks for them, and does nothing on any other GPU.
 Load it with: python -m pytest -p tools.macos.skip_simdgroup
@@ -49,7 +49,7 @@ def skipping(gpu: Device) -> Iterator[list[str]]:
         yield requests
 
 
-def _runs_mps_ops(command: Any) -> bool:
+def _runs_mps_ops(command: object) -> bool:
     """Another process cannot be watched, so any that may launch kernels is taken to need them."""
     if not isinstance(command, list | tuple) or command[0] != sys.executable:
         return False

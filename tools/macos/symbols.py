@@ -1,4 +1,4 @@
-"""Whether everything that our object files need exists in a macOS torch wheel, or in macOS."""
+"""Checks that every symbol that our object files need is in a macOS torch wheel or in macOS."""
 
 import functools
 import re
@@ -46,16 +46,16 @@ def symbols_of(binary: Path) -> Symbols:
 
 
 def needs_of(objects: Sequence[Path]) -> set[str]:
-    """Linked, or looked up by name."""
-    tables = [symbols_of(each) for each in objects]
+    """Returns the symbols that the objects link to or look up by name."""
+    tables = [symbols_of(path) for path in objects]
     linked = set().union(*(table.imported for table in tables))
     own = set().union(*(table.exported | table.hidden for table in tables))
-    texts = (text for each in objects for text in _LOOKED_UP.findall(each.read_bytes()))
+    texts = (text for path in objects for text in _LOOKED_UP.findall(path.read_bytes()))
     return linked - own | {f"_{text.decode()}" for text in texts}
 
 
 def symbol_faults(needs: set[str], torch_wheel: Path, vouched_for: set[str]) -> list[str]:
-    """A system symbol must be in libSystem, in `vouched_for`, or one that torch imports too."""
+    """Reports symbols that are not in torch, its imports, libSystem or `vouched_for`."""
     torch = symbols_of(torch_wheel / "torch/lib/libtorch_cpu.dylib")
     of_torch = set(filter(_OF_TORCH.match, needs))
     missing = of_torch - torch.exported

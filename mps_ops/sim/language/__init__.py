@@ -1,1 +1,1 @@
-"""Private. Reads Metal source, holds it to the rules, and rewrites it as C++."""
+"""This private package parses Metal source, checks it, and rewrites it as C++."""

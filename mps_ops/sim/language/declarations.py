@@ -99,5 +99,5 @@ def _parse_one(tokens: Tokens, rest: range, scope: tuple[str, ...], in_record: b
 
 
 def _initializes_a_member(tokens: Tokens, brace: int) -> bool:
-    """As in `Pair(int a) : first{a}, second{a} {}`."""
+    """Returns whether the brace opens an initializer, as in `Pair(int a) : first{a} {}`."""
     return tokens.is_name(brace - 1) and tokens.text(brace - 2) in (":", ",")

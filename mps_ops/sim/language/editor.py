@@ -1,4 +1,4 @@
-"""Edits to a token list, rendered so that a compiler's errors point at the original lines."""
+"""Edits a token list, and renders it so that a compiler's errors point at the original lines."""
 
 from mps_ops.sim.language.tokens import Tokens
 

@@ -23,7 +23,7 @@ def erase_address_spaces(program: Program, editor: Editor) -> None:
 
 
 def _is_const(tokens: Tokens, index: int) -> bool:
-    """Whether the run of words around this one says so."""
+    """Returns whether the run of names around this token has const or constexpr."""
     for step in -1, 1:
         neighbour = index + step
         while tokens.is_name(neighbour):
@@ -33,18 +33,17 @@ def _is_const(tokens: Tokens, index: int) -> bool:
     return False
 
 
-def merge_twins(program: Program, editor: Editor) -> None:
-    """Of overloads that differed only in address space, and so now collide, keeps the first."""
-    scopes = [program.top_level, *(each.members for each in program.declarations if each.members)]
+def merge_colliding_overloads(program: Program, editor: Editor) -> None:
+    """Keeps the first of the overloads that differed only in address space, and so now collide."""
+    scopes = [program.top_level, *(outer.members for outer in program.declarations)]
     for scope in scopes:
         first_with_head: dict[str, Declaration] = {}
         for declaration in scope:
             if declaration.kind not in ("function", "record") or declaration.body is None:
                 continue
             first = first_with_head.setdefault(editor.text(declaration.head), declaration)
-            heads = [program.tokens.between(each.head) for each in (first, declaration)]
-            if heads[0] == heads[1]:
-                continue  # itself, or a redefinition for the compiler to report
+            if program.tokens.between(first.head) == program.tokens.between(declaration.head):
+                continue  # It is the first itself, or a redefinition that the compiler will report.
             if editor.text(first.span) != editor.text(declaration.span):
                 what = "overloads that differ only in address space, yet have different bodies"
                 raise unknown_construct(program.tokens[declaration.start], what)

@@ -1,4 +1,4 @@
-"""A Metal source, preprocessed and parsed as far as its kernels' signatures."""
+"""Preprocesses a Metal source, and parses it as far as its kernels' signatures."""
 
 import functools
 from dataclasses import dataclass
@@ -12,48 +12,26 @@ from mps_ops.sim.language.tokens import MetalError, Tokens, tokenize, unknown_co
 MAX_BUFFERS = 31
 
 POSITION_ATTRIBUTES = frozenset(
-    {
-        "thread_position_in_grid",
-        "thread_position_in_threadgroup",
-        "threadgroup_position_in_grid",
-        "threads_per_grid",
-        "threads_per_threadgroup",
-        "dispatch_threads_per_threadgroup",
-        "threadgroups_per_grid",
-    }
+    """thread_position_in_grid thread_position_in_threadgroup threadgroup_position_in_grid
+    threads_per_grid threads_per_threadgroup dispatch_threads_per_threadgroup
+    threadgroups_per_grid""".split()
 )
 SIMDGROUP_ATTRIBUTES = frozenset(
-    {
-        "thread_index_in_simdgroup",
-        "simdgroup_index_in_threadgroup",
-        "simdgroups_per_threadgroup",
-        "dispatch_simdgroups_per_threadgroup",
-        "threads_per_simdgroup",
-        "thread_execution_width",
-    }
+    """thread_index_in_simdgroup simdgroup_index_in_threadgroup simdgroups_per_threadgroup
+    dispatch_simdgroups_per_threadgroup threads_per_simdgroup thread_execution_width""".split()
 )
 THREAD_ATTRIBUTES = POSITION_ATTRIBUTES | SIMDGROUP_ATTRIBUTES | {"thread_index_in_threadgroup"}
 _OTHER_ATTRIBUTES = frozenset(
-    {
-        "kernel",
-        "buffer",
-        "threadgroup",
-        "host_name",
-        "function_constant",
-        "max_total_threads_per_threadgroup",
-        "maybe_unused",
-        "nodiscard",
-        "fallthrough",
-        "always_inline",
-    }
+    """kernel buffer threadgroup host_name function_constant max_total_threads_per_threadgroup
+    maybe_unused nodiscard fallthrough always_inline""".split()
 )
 
 
 class Parameter(NamedTuple):
     name: str
     span: range
-    attribute: str | None  # of a thread's coordinate
-    slot: int | None  # of a buffer
+    attribute: str | None  # the built-in that it takes, such as thread_position_in_grid
+    slot: int | None  # its index, if it is a buffer
     writable: bool = False
     in_constant_space: bool = False
     optional: bool = False
@@ -63,7 +41,7 @@ class Parameter(NamedTuple):
 class KernelFunction:
     name: str  # what the host asks for
     definition: Declaration
-    instantiation: Declaration | None  # of a template
+    instantiation: Declaration | None  # the explicit instantiation, if it is a template
     callee: range  # its name in C++, with any template arguments
     parameters: list[Parameter]
 
@@ -81,13 +59,13 @@ class Program:
 
     @property
     def stand_in_includes(self) -> str:
-        """The directives that bring in our version of each header that the source included."""
+        """Returns an #include for our version of each header that the source included."""
         note = "#pragma msl include "
         headers = (text.removeprefix(note) for text in self.tokens.texts if text.startswith(note))
         return "".join(f"#include <{name}>\n" for name in dict.fromkeys(["language.h", *headers]))
 
     def attributes(self, span: range) -> dict[str, range]:
-        """The attributes directly within the span, each with the span of its arguments."""
+        """Returns the attributes directly within the span, each with the span of its arguments."""
         found = {}
         for index in filter(self.tokens.opens_attributes, self.tokens.outermost(span)):
             for item in self.tokens.split_at_commas(self.tokens.inside(index + 1)):
@@ -111,7 +89,7 @@ class Program:
 
     @functools.cached_property
     def kernel_declarations(self) -> list[Declaration]:
-        return [each for each in self.declarations if self.is_kernel(each)]
+        return list(filter(self.is_kernel, self.declarations))
 
     @functools.cached_property
     def kernels(self) -> dict[str, KernelFunction]:
@@ -138,9 +116,8 @@ class Program:
 
     def _callee(self, declaration: Declaration) -> range:
         tokens = self.tokens
-        stop = (
-            declaration.span.stop - 1 if declaration.parameters is None else declaration.parameters
-        )
+        parenthesis = declaration.parameters
+        stop = declaration.span.stop - 1 if parenthesis is None else parenthesis
         start = stop - 1
         if tokens.texts[start] in (">", ">>"):
             candidates = tokens.outermost(range(declaration.start, stop))
@@ -162,7 +139,7 @@ class Program:
         assert definition.parameters is not None
         spans = tokens.split_at_commas(tokens.inside(definition.parameters))
         all_attributes = [self.attributes(span) for span in spans]
-        stated = [self._stated_slot(each) for each in all_attributes]
+        stated = [self._stated_slot(attributes) for attributes in all_attributes]
         # A buffer that states no index gets the first free one.
         free = (slot for slot in range(MAX_BUFFERS + len(spans)) if slot not in stated)
         parameters: list[Parameter] = []
@@ -175,10 +152,9 @@ class Program:
             if "threadgroup" in words:
                 raise unknown_construct(first, "threadgroup arguments, which torch cannot size")
             slot = next(free) if slot is None else slot
-            if slot >= MAX_BUFFERS or slot in (each.slot for each in parameters):
-                raise MetalError.at(
-                    first, f"buffer index {slot} is taken, or past {MAX_BUFFERS - 1}"
-                )
+            if slot >= MAX_BUFFERS or slot in (earlier.slot for earlier in parameters):
+                message = f"buffer index {slot} is taken, or past {MAX_BUFFERS - 1}"
+                raise MetalError.at(first, message)
             constant = "constant" in words
             writable = not constant and "const" not in words
             optional = "function_constant" in attributes

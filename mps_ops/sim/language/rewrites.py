@@ -1,4 +1,4 @@
-"""The rewrites that every target needs, for what Metal has and C++ lacks."""
+"""Rewrites what Metal has and C++ lacks. Every target needs these rewrites."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,15 +19,24 @@ _SWIZZLE = re.compile(r"[xyzw]{2,4}|[rgba]{1,4}")
 _ASSIGNMENTS = frozenset({"=", "+=", "-=", "*=", "/="})
 
 
-def rewrite_literals(program: Program, editor: Editor) -> None:
-    """Metal has no double, so 0.5 is a float."""
+def rewrite_syntax(
+    program: Program, editor: Editor, constants: Mapping[int, int], *, unroll: bool
+) -> None:
+    _rewrite_literals(program, editor)
+    _rewrite_swizzles(program, editor)
+    _rewrite_attributes(program, editor, constants)
+    _rewrite_pragmas(program, editor, unroll=unroll)
+
+
+def _rewrite_literals(program: Program, editor: Editor) -> None:
+    """Types each floating literal. Metal has no double, so 0.5 is a float."""
     for index, text in enumerate(program.tokens.texts):
         if program.tokens[index].kind == "number" and (real := _REAL.fullmatch(text.lower())):
             editor.texts[index] = _REAL_FORMS[real[2]].format(real[1])
 
 
-def rewrite_swizzles(program: Program, editor: Editor) -> None:
-    """We know no types, so a name counts as a swizzle unless some struct has such a member."""
+def _rewrite_swizzles(program: Program, editor: Editor) -> None:
+    """Turns swizzles into calls. Lacking types, we skip any name that some struct has as member."""
     tokens = program.tokens
     members = {
         tokens.texts[index]
@@ -37,11 +46,8 @@ def rewrite_swizzles(program: Program, editor: Editor) -> None:
         if tokens.text(index - 1) != "."
     }
     for index, text in enumerate(tokens.texts):
-        if (
-            tokens.text(index - 1) not in (".", "->")
-            or text in members
-            or not _SWIZZLE.fullmatch(text)
-        ):
+        is_member_access = tokens.text(index - 1) in (".", "->")
+        if not is_member_access or text in members or not _SWIZZLE.fullmatch(text):
             continue
         lanes = ["xyzwrgba".index(letter) % 4 for letter in text]
         method = "assign_swizzle" if tokens.text(index + 1) in _ASSIGNMENTS else "swizzle"
@@ -49,7 +55,7 @@ def rewrite_swizzles(program: Program, editor: Editor) -> None:
         editor.texts[index] = call if len(lanes) > 1 else "xyzw"[lanes[0]]
 
 
-def rewrite_attributes(program: Program, editor: Editor, constants: Mapping[int, int]) -> None:
+def _rewrite_attributes(program: Program, editor: Editor, constants: Mapping[int, int]) -> None:
     tokens = program.tokens
     for index in filter(tokens.opens_attributes, range(len(tokens))):
         span = range(index, tokens.after(index))
@@ -64,7 +70,7 @@ def rewrite_attributes(program: Program, editor: Editor, constants: Mapping[int,
         editor.replace(span, value)
 
 
-def rewrite_pragmas(program: Program, editor: Editor, *, unroll: bool) -> None:
+def _rewrite_pragmas(program: Program, editor: Editor, *, unroll: bool) -> None:
     for index, text in enumerate(program.tokens.texts):
         if text.startswith("#pragma"):
             wanted = unroll and "unroll" in text and not re.search("disable|nounroll", text)
@@ -74,18 +80,16 @@ def rewrite_pragmas(program: Program, editor: Editor, *, unroll: bool) -> None:
 def threadgroup_variables(
     tokens: Tokens, function: Declaration
 ) -> Iterator[tuple[range, list[int]]]:
-    """Each statement that declares some in the function's body, with the indices of their names."""
+    """Yields each statement that declares threadgroup variables, and the indices of their names."""
     for index in tokens.inside(function.body) if function.body is not None else ():
         if tokens.texts[index] != "threadgroup":
             continue
         start = index
         while tokens.text(start - 1) in ("volatile", "const"):
             start -= 1
-        if (
-            tokens.text(start - 1) == ")"
-            and tokens.text(tokens.partner[start - 1] - 1) == "alignas"
-        ):
-            start = tokens.partner[start - 1] - 1
+        if tokens.text(start - 1) == ")":
+            callee = tokens.partner[start - 1] - 1
+            start = callee if tokens.text(callee) == "alignas" else start
         if tokens.text(start - 1) not in (";", "{", "}") and tokens[start - 1].kind != "pragma":
             continue
         statement = range(start, tokens.texts.index(";", index))
@@ -95,7 +99,7 @@ def threadgroup_variables(
 
 
 def _declared_name(tokens: Tokens, declarator: range) -> int | None:
-    """None for a pointer or a reference, which owns no threadgroup memory."""
+    """Returns the name's index, or None for a pointer or reference, which owns no memory."""
     name = None
     index = declarator.start
     while index < declarator.stop:
@@ -123,27 +127,24 @@ def rewrite_kernel_bodies(program: Program, editor: Editor) -> None:
             editor.append(kernel.body, f"MSL_THREAD_LIMIT(({' '.join(tokens.between(limit))}));")
         editor.prepend(tokens.partner[kernel.body], "MSL_REACHED_END();")
 
-        in_scope: list[tuple[int, str]] = []  # each variable, after the end of its block
+        in_scope: list[tuple[int, str]] = []  # (end of its block, name) for each variable
         for statement, names in threadgroup_variables(tokens, kernel):
-            if tokens.texts[statement.start] == "alignas":  # every target aligns to 16 bytes
+            if tokens.texts[statement.start] == "alignas":  # Every target aligns to 16 bytes.
                 editor.replace(range(statement.start, tokens.after(statement.start + 1)))
             editor.prepend(statement.start, "typedef")
-            block = next(
-                i
-                for i in range(statement.stop, len(tokens))
-                if tokens.partner.get(i, i) < statement.start
-            )
+            later = range(statement.stop, len(tokens))
+            block_end = next(i for i in later if tokens.partner.get(i, i) < statement.start)
             in_scope = [entry for entry in in_scope if entry[0] > statement.start]
             for name in names:
                 variable = tokens.texts[name]
                 editor.texts[name] = f"{variable}_msl_type"
-                in_scope.append((block, variable))
-                total = " + ".join(f"sizeof({each}_msl_type)" for _, each in in_scope)
+                in_scope.append((block_end, variable))
+                total = " + ".join(f"sizeof({live}_msl_type)" for _, live in in_scope)
                 editor.append(statement.stop, f"MSL_THREADGROUP({variable}, {total});")
 
 
 def entry_call(program: Program, editor: Editor, kernel: KernelFunction) -> str:
-    """A call of the kernel, in terms of `buffers` and `ids`."""
+    """Returns a C++ call of the kernel, in terms of `buffers` and `ids`."""
     callee = editor.text(kernel.callee)
     if kernel.instantiation is not None and kernel.instantiation.parameters is not None:
         signature = editor.text(program.tokens.inside(kernel.instantiation.parameters))
@@ -154,11 +155,10 @@ def entry_call(program: Program, editor: Editor, kernel: KernelFunction) -> str:
             sources.append(f"msl::Buffer{{buffers[{parameter.slot}]}}")
         elif parameter.attribute in POSITION_ATTRIBUTES:
             sources.append(f"msl::Position{{ids.{parameter.attribute}}}")
+        elif parameter.attribute in SIMDGROUP_ATTRIBUTES:
+            sources.append(f"msl::SimdgroupIndex{{ids.{parameter.attribute}}}")
         else:
-            kind = (
-                "SimdgroupIndex" if parameter.attribute in SIMDGROUP_ATTRIBUTES else "ThreadIndex"
-            )
-            sources.append(f"msl::{kind}{{ids.{parameter.attribute}}}")
+            sources.append(f"msl::ThreadIndex{{ids.{parameter.attribute}}}")
     return f"msl::invoke<{callee}>({', '.join(sources)});"
 
 

@@ -1,4 +1,4 @@
-"""The rules of Metal that tokens alone can check. They hold with or without a clang."""
+"""Checks the rules of Metal that need only tokens, and so work without a clang."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ _BUILTIN_TYPES = frozenset(
     | {f"simdgroup_{name}8x8" for name in _REALS}
     | {"void", "unsigned", "size_t", "vec", "array", "atomic", "simdgroup_matrix"}
 )
-# Specification 1.5.4 and 2.1.
+# Metal lacks these (specification, sections 1.5.4 and 2.1).
 _ABSENT = frozenset(
     {"double", "goto", "new", "virtual", "throw", "try", "catch", "dynamic_cast", "typeid"}
     | {"register", "thread_local", "std"}
@@ -24,23 +24,17 @@ _RESERVED = frozenset(
     {name + width for name in (*_SCALARS, *_REALS, "double") for width in ("8", "16")}
     | {"double2", "double3", "double4", "vertex", "fragment"}
 )
-# Taken at program scope. PyTorch's own kernels shadow them further in.
+# These names are taken at program scope. PyTorch's own kernels shadow them further in.
 _SHADOWABLE = frozenset({"quad", "complex"})
 _KEYWORDS = ADDRESS_SPACES | {"kernel", "half", "bfloat"}
-_UNKNOWN_PREFIXES = (
-    "texture1d",
-    "texture2d",
-    "texture3d",
-    "texturecube",
-    "quad_shuffle",
-    "quad_sum",
-)
+_UNKNOWN_PREFIXES = tuple("texture1d texture2d texture3d texturecube quad_shuffle quad_sum".split())
 _UNKNOWN_NAMES = frozenset(
     {f"{name}{c}x{r}" for name in ("half", "float") for c in "234" for r in "234"}
     | {"sampler", "imageblock", "ray_data", "object_data", "threadgroup_imageblock", "coherent"}
 )
 _NOT_VARIABLES = frozenset({"using", "typedef", "static_assert", "template", "enum", "friend"})
 _QUALIFIERS = frozenset({"const", "constexpr", "volatile", "static", "inline", "typename"})
+_BEFORE_A_TYPE = frozenset("(,;{}<")
 
 
 def check_tokens(program: Program, *, pedantic: bool) -> None:
@@ -63,6 +57,7 @@ def _forbidden_words(tokens: Tokens) -> Iterator[MetalError]:
         if not tokens.is_name(index):
             continue
         previous, following = tokens.text(index - 1), tokens.text(index + 1)
+        is_declared = previous in _BUILTIN_TYPES and following in ("=", ";", ",", ")", "[")
         if text in _ABSENT and (text != "std" or following == "::"):
             yield MetalError.at(tokens[index], f"Metal has no '{text}'")
         elif text == "long" and following == "long":
@@ -71,11 +66,7 @@ def _forbidden_words(tokens: Tokens) -> Iterator[MetalError]:
             yield MetalError.at(tokens[index], "Metal has no 'delete'")
         elif text == "main" and following == "(":
             yield MetalError.at(tokens[index], "a Metal function cannot be called 'main'")
-        elif text in _RESERVED or (
-            text in _KEYWORDS
-            and previous in _BUILTIN_TYPES
-            and following in ("=", ";", ",", ")", "[")
-        ):
+        elif text in _RESERVED or (text in _KEYWORDS and is_declared):
             yield MetalError.at(tokens[index], f"'{text}' is a reserved name in Metal")
         elif text in _UNKNOWN_NAMES or text.startswith(_UNKNOWN_PREFIXES):
             yield unknown_construct(tokens[index], f"'{text}'")
@@ -86,10 +77,9 @@ def _forbidden_words(tokens: Tokens) -> Iterator[MetalError]:
 def _taken_names(tokens: Tokens, *, everywhere: bool) -> Iterator[MetalError]:
     whole = range(len(tokens))
     for index in whole if everywhere else tokens.outermost(whole):
-        if tokens.texts[index] in _SHADOWABLE and tokens.text(index - 1) != "::":
-            yield MetalError.at(
-                tokens[index], f"'{tokens.texts[index]}' is a reserved name in Metal"
-            )
+        name = tokens.texts[index]
+        if name in _SHADOWABLE and tokens.text(index - 1) != "::":
+            yield MetalError.at(tokens[index], f"'{name}' is a reserved name in Metal")
 
 
 def _program_scope_variables(program: Program) -> Iterator[MetalError]:
@@ -97,16 +87,11 @@ def _program_scope_variables(program: Program) -> Iterator[MetalError]:
     for declaration in program.declarations:
         if declaration.kind != "other":
             continue
-        words = {
-            tokens.texts[i]
-            for i in tokens.outermost(range(declaration.start, declaration.span.stop))
-        }
+        outermost = tokens.outermost(range(declaration.start, declaration.span.stop))
+        words = {tokens.texts[index] for index in outermost}
         is_variable = not words & (_NOT_VARIABLES | RECORD_KEYWORDS | {"namespace"})
-        if (
-            is_variable
-            and "constant" not in words
-            and (not declaration.in_record or "static" in words)
-        ):
+        is_global = not declaration.in_record or "static" in words
+        if is_variable and is_global and "constant" not in words:
             message = "a variable at program scope must be in the constant address space"
             yield MetalError.at(tokens[declaration.start], message)
 
@@ -120,7 +105,7 @@ def _misplaced_threadgroup_variables(program: Program) -> Iterator[MetalError]:
 
 
 def _pointers_without_address_space(program: Program) -> Iterator[MetalError]:
-    """Specification 4. To clang, a bare pointer is a thread pointer."""
+    """Checks section 4 of the specification. Clang would take a bare pointer for a thread one."""
     tokens = program.tokens
     records = {tokens.text(i + 1) for i, text in enumerate(tokens.texts) if text in RECORD_KEYWORDS}
     for declaration in program.declarations:
@@ -135,7 +120,7 @@ def _pointers_without_address_space(program: Program) -> Iterator[MetalError]:
 
 
 def _is_bare_pointer(tokens: Tokens, type_name: int) -> bool:
-    """Whether a declaration or cast starts with this type and `*` or `&`, and names no space."""
+    """Returns whether a declaration or cast has this type and `*` or `&`, but no address space."""
     before = type_name - 1
     while tokens.text(before) in _QUALIFIERS or tokens.text(before) == "unsigned":
         before -= 1
@@ -144,14 +129,7 @@ def _is_bare_pointer(tokens: Tokens, type_name: int) -> bool:
         after = tokens.after_template_arguments(after) or after
     while tokens.text(after) in _QUALIFIERS:
         after += 1
-    if tokens.text(after) not in ("*", "&") or tokens.text(before) not in (
-        "(",
-        ",",
-        ";",
-        "{",
-        "}",
-        "<",
-    ):
+    if tokens.text(after) not in ("*", "&") or tokens.text(before) not in _BEFORE_A_TYPE:
         return False
     if tokens.text(before) == "<":
         return tokens.text(before - 1).endswith("_cast")
@@ -159,7 +137,7 @@ def _is_bare_pointer(tokens: Tokens, type_name: int) -> bool:
 
 
 def _auto_parameters(program: Program) -> Iterator[MetalError]:
-    """A feature of C++20 for which clang has no warning."""
+    """Finds auto parameters, a C++20 feature for which clang has no warning."""
     tokens = program.tokens
     for function in program.declarations:
         if function.parameters and "auto" in tokens.between(tokens.inside(function.parameters)):
@@ -168,21 +146,18 @@ def _auto_parameters(program: Program) -> Iterator[MetalError]:
 
 
 def _kernel_signatures(program: Program) -> Iterator[MetalError]:
-    """Specification 5.2."""
+    """Checks the types of kernel arguments, by section 5.2 of the specification."""
     tokens = program.tokens
     unportable = {"size_t", "ptrdiff_t"}
     for record in program.declarations:
-        fields = (each for each in record.members if each.kind == "other" and each.in_record)
+        fields = (field for field in record.members if field.kind == "other" and field.in_record)
         if any(tokens.texts[field.start] in unportable for field in fields):
             unportable.add(tokens.text(record.start + 1))
     for kernel in program.kernels.values():
         for parameter in kernel.parameters:
-            words = set(tokens.between(parameter.span))
-            first = tokens[parameter.span.start]
-            if words & unportable:
-                yield MetalError.at(
-                    first, "a kernel argument cannot be or hold size_t or ptrdiff_t"
-                )
+            if unportable.intersection(tokens.between(parameter.span)):
+                message = "a kernel argument cannot be or hold size_t or ptrdiff_t"
+                yield MetalError.at(tokens[parameter.span.start], message)
 
 
 def _unqualified_methods(program: Program) -> Iterator[MetalError]:

@@ -1,7 +1,7 @@
-"""The strict pass: clang checks a program, with Metal's address spaces as real types.
+"""Runs the strict pass, in which clang checks a program with Metal's address spaces as real types.
 
-Apple's compiler is a clang too, and gives these types the same meaning. Where it goes further, as
-in copying a struct out of device memory, we drop the complaint.
+Apple's compiler is a clang too, and gives these types the same meaning. Where it allows more, such
+as copying a struct out of device memory, we drop clang's error.
 """
 
 import re
@@ -16,7 +16,7 @@ from mps_ops.sim.language.tokens import ADDRESS_SPACES, MetalError
 
 _FLAGS = (
     "-fsyntax-only",
-    "-std=c++23",  # the stand-in needs it; the warnings below keep the program to its own standard
+    "-std=c++23",  # Our headers need it. The warnings below hold the program to Metal's C++.
     "-ferror-limit=0",
     "-fno-caret-diagnostics",
     "-fno-show-column",
@@ -44,9 +44,9 @@ _METHOD_ON_OTHER_SPACE = re.compile(
 
 
 def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = False) -> None:
-    """Raises MetalError. Without a clang, only the rules on tokens apply.
+    """Raises MetalError if Metal would refuse the program. Without a clang, only rules.py applies.
 
-    A dropped complaint can hide a real error behind it, so `pedantic` drops none.
+    A dropped error can hide a real one behind it, so `pedantic` drops none.
     """
     rules.check_tokens(program, pedantic=pedantic)
     if toolchain.clang() is None:
@@ -57,8 +57,8 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
         *_FLAGS,
         f"-D__METAL_VERSION__={program.metal_version}",
         f"-DMSL_PEDANTIC={int(pedantic)}",
+        "-Wpre-c++17-compat" if program.metal_version < 400 else "-Wno-pre-c++17-compat",
     ]
-    flags.append("-Wpre-c++17-compat" if program.metal_version < 400 else "-Wno-pre-c++17-compat")
 
     errors = []
     too_new = []
@@ -73,10 +73,7 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
         elif not message.startswith(("error", "fatal error")):
             continue
         elif not pedantic and (
-            (
-                _METAL_ALLOWS.search(_SPACE.sub("", message))
-                and not _COPIES_A_BUILTIN.search(message)
-            )
+            _is_allowed_copy(message)
             or (has_methods_for_other_spaces and _METHOD_ON_OTHER_SPACE.search(message))
             or (dropped_one and _FOLLOWS_FROM_EARLIER.search(message))
         ):
@@ -85,16 +82,18 @@ def check(program: Program, constants: Mapping[int, int], *, pedantic: bool = Fa
             errors.append(diagnostic)
     if errors or (too_new and pedantic):
         raise MetalError(("".join(errors[:3]) or too_new[0]).strip())
-    if too_new:  # Apple's compiler only warns, and MLX relies on that
+    if too_new:  # Apple's compiler only warns, and MLX relies on that.
         warnings.warn(too_new[0], SyntaxWarning, stacklevel=1)
 
 
+def _is_allowed_copy(message: str) -> bool:
+    crosses_spaces = _METAL_ALLOWS.search(_SPACE.sub("", message)) is not None
+    return crosses_spaces and not _COPIES_A_BUILTIN.search(message)
+
+
 def _as_cxx(program: Program, editor: Editor, constants: Mapping[int, int]) -> str:
-    rewrites.rewrite_literals(program, editor)
-    rewrites.rewrite_swizzles(program, editor)
-    rewrites.rewrite_attributes(program, editor, constants)
-    rewrites.rewrite_pragmas(program, editor, unroll=False)
-    erasure.merge_twins(program, editor)
+    rewrites.rewrite_syntax(program, editor, constants, unroll=False)
+    erasure.merge_colliding_overloads(program, editor)
     _place_strings_in_constant_space(program, editor)
     _guard_casts(program, editor)
     rewrites.rewrite_kernel_bodies(program, editor)
@@ -107,16 +106,13 @@ def _as_cxx(program: Program, editor: Editor, constants: Mapping[int, int]) -> s
 
 
 def _erase_method_spaces(program: Program, editor: Editor) -> bool:
-    """C++ has no `float get() device`. Returns whether any named a space other than thread."""
+    """Erases the space in `float get() device`. Returns whether any was other than thread."""
     tokens = program.tokens
     found = False
     for method in program.declarations:
         if method.in_record and method.parameters is not None:
             index = tokens.after(method.parameters)
-            while tokens.text(index) in ADDRESS_SPACES or tokens.text(index) in (
-                "const",
-                "volatile",
-            ):
+            while tokens.text(index) in ADDRESS_SPACES | {"const", "volatile"}:
                 if tokens.texts[index] in ADDRESS_SPACES:
                     found = found or tokens.texts[index] != "thread"
                     editor.texts[index] = ""
@@ -137,7 +133,7 @@ def _place_strings_in_constant_space(program: Program, editor: Editor) -> None:
 
 
 def _guard_casts(program: Program, editor: Editor) -> None:
-    """A C-style cast may change the address space in clang, but not in Metal."""
+    """Makes a C-style cast that changes the address space an error, as it is in Metal."""
     tokens = program.tokens
     for closing, text in enumerate(tokens.texts):
         if text != ")" or tokens.text(closing - 1) != "*":

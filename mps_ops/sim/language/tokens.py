@@ -27,7 +27,7 @@ class Token(NamedTuple):
 
 
 class MetalError(SyntaxError):
-    """Metal would refuse this source. A SyntaxError, as torch.mps.compile_shader raises."""
+    """Metal would refuse this source. It is a SyntaxError, as in torch.mps.compile_shader."""
 
     @classmethod
     def at(cls, token: Token, message: str) -> "MetalError":
@@ -35,7 +35,7 @@ class MetalError(SyntaxError):
 
 
 def unknown_construct(token: Token, what: str) -> MetalError:
-    """For source that may be good Metal, but that the simulator cannot run."""
+    """Returns the error for source that may be valid Metal, but that the simulator cannot run."""
     return MetalError.at(token, f"the simulator does not know {what}")
 
 
@@ -58,7 +58,7 @@ def tokenize(preprocessed: str) -> list[Token]:
 
 
 class Tokens:
-    """A token list that knows its brackets. Everything refers to tokens by index."""
+    """Holds a token list and matches its brackets. Everything refers to tokens by index."""
 
     def __init__(self, tokens: list[Token]) -> None:
         self._tokens = tokens
@@ -95,11 +95,11 @@ class Tokens:
         return range(bracket + 1, self.partner[bracket])
 
     def after(self, index: int) -> int:
-        """The next index, past the whole group if a bracket opens here."""
+        """Returns the next index, past the whole group if a bracket opens here."""
         return max(index, self.partner.get(index, index)) + 1
 
     def outermost(self, span: range) -> list[int]:
-        """The indices in the span that no bracket within it encloses."""
+        """Returns the indices in the span that no bracket within it encloses."""
         indices = []
         index = span.start
         while index < span.stop:
@@ -111,7 +111,7 @@ class Tokens:
         return self.text(index) == "[" and self.text(index + 1) == "["
 
     def after_template_arguments(self, index: int) -> int | None:
-        """The index past the `>` that closes the `<` here; None if it is a comparison."""
+        """Returns the index past the `>` that closes the `<` here, or None for a comparison."""
         depth = 0
         while (text := self.text(index)) not in ("", ";", ")", "]", "}"):
             if text == "<" and self.is_name(index - 1):
@@ -124,7 +124,7 @@ class Tokens:
         return None
 
     def split_at_commas(self, span: range) -> list[range]:
-        """For declarations: a comma between template arguments does not split."""
+        """Splits a declaration at its commas, except those between template arguments."""
         parts = []
         start = index = span.start
         while index < span.stop:

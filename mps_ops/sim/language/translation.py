@@ -1,4 +1,4 @@
-"""One kernel of a Metal program, as C++ for the CPU or for CUDA."""
+"""Translates one kernel of a Metal program into C++ for the CPU or for CUDA."""
 
 from collections.abc import Mapping
 
@@ -6,21 +6,18 @@ from mps_ops.sim.language import erasure, rewrites
 from mps_ops.sim.language.editor import Editor
 from mps_ops.sim.language.program import KernelFunction, Program
 
-TORCH_HEADERS = "<c10/metal>"  # the executor knows this name
+TORCH_HEADERS = "<c10/metal>"  # The native executor looks for this name.
 
 
 def translate(
     program: Program, kernel: KernelFunction, *, for_cuda: bool, constants: Mapping[int, int]
 ) -> str:
-    """The text to follow a backend's header. `constants` are function constants, by index."""
+    """Returns the text after a backend's header. `constants` are function constants, by index."""
     editor = Editor(program.tokens)
-    rewrites.rewrite_literals(program, editor)
-    rewrites.rewrite_swizzles(program, editor)
-    rewrites.rewrite_attributes(program, editor, constants)
     # On the CPU, a loop left rolled compiles sooner, and every lane resumes at the same address.
-    rewrites.rewrite_pragmas(program, editor, unroll=for_cuda)
+    rewrites.rewrite_syntax(program, editor, constants, unroll=for_cuda)
     erasure.erase_address_spaces(program, editor)
-    erasure.merge_twins(program, editor)
+    erasure.merge_colliding_overloads(program, editor)
     rewrites.rewrite_kernel_bodies(program, editor)
     _label_torch_headers(program, editor)
     if for_cuda:
@@ -31,7 +28,7 @@ def translate(
 
 
 def _label_torch_headers(program: Program, editor: Editor) -> None:
-    """torch pastes them into the source, which loses their file names."""
+    """Gives c10's headers a file name, which they lose when torch pastes them into the source."""
     for declaration in program.top_level:
         if program.tokens.between(declaration.head) == ["namespace", "c10"]:
             for index in declaration.span:
@@ -39,7 +36,7 @@ def _label_torch_headers(program: Program, editor: Editor) -> None:
 
 
 def _move_global_scope(program: Program, editor: Editor) -> None:
-    """CUDA owns the global float2, exp and so on, so there the program lives in a namespace."""
+    """Points `::` at the program's namespace, since CUDA owns the global float2, exp and so on."""
     tokens = program.tokens
     for index, text in enumerate(tokens.texts):
         if text == "::" and editor.texts[index] and tokens.text(index + 1) in ("metal", "c10"):
