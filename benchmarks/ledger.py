@@ -1,21 +1,23 @@
 """Counts launches, bytes and peak memory on the meta device, where nothing is executed."""
 
+import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mps_ops.compiler.scheduling.schedule import plan_group, run_on_aten
+from mps_ops.compiler.scheduling import schedule
 from mps_ops.compiler.trees import leaves
 from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import selection
-from mps_ops.runtime.device import required_device
-from mps_ops.runtime.plan import Plan, Unsupported
+from mps_ops.runtime.plan import Launch, Unsupported
+from mps_ops.runtime.planned_call import PlannedCall
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 
@@ -41,10 +43,12 @@ class Ledger(TorchDispatchMode):
         if op.namespace == "mps_ops":
             given = [*args, *(each.default_value for each in op._schema.arguments[len(args) :])]
             try:
-                return self._planned(OPERATORS[name].plan, *given)[0]
+                with self._counting_flops():
+                    call = PlannedCall(OPERATORS[name].plan, *given)
             except Unsupported as reason:
                 with self:  # torch sets a mode aside while it handles a call
                     return OPERATORS[name].fall_back(str(reason), *given)
+            return self._interpret(call)[0]
         result = op(*args, **(kwargs or {}))
         operands, results = leaves(Tensor, (args, kwargs)), leaves(Tensor, result)
         known = [each.untyped_storage() for each in operands]
@@ -62,41 +66,48 @@ class Ledger(TorchDispatchMode):
             self.bytes[name] += sum(TensorMeta.of(each).nbytes for each in moved)
         return result
 
-    def run_group(
-        self, number: int, tensors: list[Tensor], floats: Sequence[float]
+    def run_schedule(
+        self, number: int, tensors: Sequence[Tensor], floats: Sequence[float], ints: Sequence[int]
     ) -> list[Tensor]:
-        try:
-            return self._planned(
-                lambda plan, *metas: plan_group(plan, number, metas, floats), *tensors
-            )
-        except Unsupported:
-            return run_on_aten(number, tensors, floats)
+        with mock.patch.object(schedule, "plan_group", self._counting_flops()(schedule.plan_group)):
+            call = PlannedCall(schedule.plan_schedule, number, list(tensors), floats, ints)
+        return self._interpret(call, floats, ints)
 
-    def _planned(self, planner: Any, *args: Any) -> list[Tensor]:
-        plan = Plan(required_device(), len(args))
+    @contextlib.contextmanager
+    def _counting_flops(self) -> Iterator[None]:
+        """Credits the problems that the block plans to us, or to ATen if it raises."""
         problems: list[GemmProblem] = []
         selection.LISTENERS.append(problems.append)
         taker = "stock"
         try:
-            results = planner(
-                plan, *(TensorMeta.of(each) if isinstance(each, Tensor) else each for each in args)
-            )
+            yield
             taker = "ours"
         finally:
             selection.LISTENERS.pop()
             self.flops[taker] += sum(problem.flops for problem in problems)
-        for launch in plan.launches:
-            family = launch.kernel.name.partition("_")[0]
-            self.launches[f"our {family}"] += 1
-            self.bytes[f"our {family}"] += sum(each.nbytes for each in launch.buffers)
-        self.peak = max(self.peak, self._held + sum(each.nbytes for each in plan.allocations))
+
+    def _interpret(
+        self, call: PlannedCall, floats: Sequence[float] = (), ints: Sequence[int] = ()
+    ) -> list[Tensor]:
+        return call.interpret(
+            call.tensors,
+            floats,
+            ints,
+            allocate=self._allocate,
+            launch=self._count,
+            call_aten=lambda op, *args: schedule.run_on_aten(*args),
+        )
+
+    def _allocate(self, meta: TensorMeta) -> Tensor:
         with torch.utils._python_dispatch._disable_current_modes():
-            made = [
-                torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device="meta")
-                for each in results
-            ]
-        self._hold(made)
-        return made
+            tensor = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device="meta")
+        self._hold([tensor])
+        return tensor
+
+    def _count(self, launch: Launch, buffers: Sequence[Tensor]) -> None:
+        family = launch.kernel.name.partition("_")[0]
+        self.launches[f"our {family}"] += 1
+        self.bytes[f"our {family}"] += sum(buffer.nbytes for buffer in launch.buffers)
 
     def _hold(self, tensors: Sequence[Tensor]) -> None:
         for storage in {

@@ -68,7 +68,7 @@ def _count(run: Counted, table: str) -> Ledger:
     with (
         mock.patch.dict(os.environ, MPS_OPS_STRICT=str(int(table == ALL_OURS))),
         mock.patch.object(measurements, "find", return_value=None),
-        retargeted("meta", ledger.run_group),
+        retargeted("meta", ledger.run_schedule),
     ):
         run(ledger)
     return ledger

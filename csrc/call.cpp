@@ -6,11 +6,8 @@
 namespace mps_ops {
 namespace {
 
-// The widest load is 16 bytes: 8 elements of the narrowest dtype.
-constexpr int64_t kLargestAlignment = 8;
-
 void release(const char* kind, StableIValue value) {
-  if (*kind == 'T') {
+  if (*kind == 'T' || *kind == 'W') {
     aoti_torch_delete_tensor_object(reinterpret_cast<AtenTensorHandle>(value));
   } else if (*kind == 's') {
     torch_delete_string(reinterpret_cast<StringHandle>(value));
@@ -30,30 +27,98 @@ void release(const char* kind, StableIValue value) {
   }
 }
 
+// Returns the addresses of a tensor's first byte, and of the byte after its last.
+std::pair<uintptr_t, uintptr_t> extent_of(AtenTensorHandle tensor, const TensorMeta& meta) {
+  void* data = nullptr;
+  CHECK_TORCH(aoti_torch_get_data_ptr(tensor, &data));
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  return {start, start + meta.span() * meta.itemsize};
+}
+
+bool may_overlap(AtenTensorHandle first, AtenTensorHandle second) {
+  const TensorMeta one(first);
+  const TensorMeta other(second);
+  if (one.span() == 0 || other.span() == 0) {
+    return false;
+  }
+  const auto [start, end] = extent_of(first, one);
+  const auto [other_start, other_end] = extent_of(second, other);
+  // On a Mac an address is a buffer object plus an offset, so it compares only within one buffer.
+  const bool share_a_buffer =
+      start - one.offset * one.itemsize == other_start - other.offset * other.itemsize;
+  return share_a_buffer && start < other_end && other_start < end;
+}
+
 }  // namespace
+
+TensorMeta::TensorMeta(AtenTensorHandle tensor) {
+  int64_t rank = 0;
+  int64_t* first_size = nullptr;
+  int64_t* first_stride = nullptr;
+  CHECK_TORCH(aoti_torch_get_device_type(tensor, &device));
+  CHECK_TORCH(aoti_torch_get_dtype(tensor, &dtype));
+  CHECK_TORCH(aoti_torch_get_dim(tensor, &rank));
+  CHECK_TORCH(aoti_torch_get_storage_offset(tensor, &offset));
+  CHECK_TORCH(aoti_torch_get_sizes(tensor, &first_size));
+  CHECK_TORCH(aoti_torch_get_strides(tensor, &first_stride));
+  itemsize = aoti_torch_dtype_element_size(dtype);
+  sizes = {first_size, static_cast<size_t>(rank)};
+  strides = {first_stride, static_cast<size_t>(rank)};
+}
+
+// On a Mac the data pointer is a buffer object, so only the offset tells the alignment.
+int64_t TensorMeta::alignment_bytes() const {
+  const int64_t bits = offset * itemsize | kLargestAlignmentBytes;
+  return bits & -bits;
+}
+
+int64_t TensorMeta::span() const {
+  int64_t last = 0;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] == 0) {
+      return 0;
+    }
+    last += (sizes[axis] - 1) * strides[axis];
+  }
+  return last + 1;
+}
+
+std::vector<StableIValue> items_of(StableListHandle list) {
+  size_t length = 0;
+  CHECK_TORCH(torch_list_size(list, &length));
+  std::vector<StableIValue> items(length);
+  for (size_t i = 0; i < length; ++i) {
+    CHECK_TORCH(torch_list_get_item(list, i, &items[i]));
+  }
+  return items;
+}
 
 Call::Call(const Signature& signature, const StableIValue* stack)
     : signature_(signature), stack_(stack) {}
 
 Call::~Call() {
-  for (size_t i = 0; stack_ != nullptr && i < signature_.size(); ++i) {
+  for (size_t i = 0; i < signature_.size(); ++i) {
     release(signature_[i].c_str(), stack_[i]);
   }
 }
 
 const std::string& Call::read_key(int64_t operator_index, int64_t override_id) {
   key_.reserve(512);
-  tensors_.reserve(8);
+  values_.slots.reserve(16);
   append(operator_index);
   append(override_id);
   for (size_t i = 0; i < signature_.size(); ++i) {
     read(signature_[i].c_str(), stack_[i]);
   }
+  append(writes_overlap());
   return key_;
 }
 
 void Call::read(const char* kind, StableIValue value) {
-  if (*kind == 'T') {
+  if (*kind == 'W') {
+    written_.push_back(values_.slots.size());
+  }
+  if (*kind == 'T' || *kind == 'W') {
     read_tensor(reinterpret_cast<AtenTensorHandle>(value));
   } else if (*kind == 's') {
     const auto text = reinterpret_cast<StringHandle>(value);
@@ -82,35 +147,34 @@ void Call::read(const char* kind, StableIValue value) {
   } else if (*kind == 'f') {
     double number = 0;
     std::memcpy(&number, &value, sizeof(number));
-    floats_.push_back(static_cast<float>(number));
+    values_.floats.push_back(number);
+  } else if (*kind == 'r') {
+    values_.ints.push_back(static_cast<int64_t>(value));
   } else {
     append(value);
   }
 }
 
 void Call::read_tensor(AtenTensorHandle tensor) {
-  int32_t device = 0;
-  int32_t dtype = 0;
-  int64_t rank = 0;
-  int64_t offset = 0;
-  int64_t* sizes = nullptr;
-  int64_t* strides = nullptr;
-  CHECK_TORCH(aoti_torch_get_device_type(tensor, &device));
-  CHECK_TORCH(aoti_torch_get_dtype(tensor, &dtype));
-  CHECK_TORCH(aoti_torch_get_dim(tensor, &rank));
-  CHECK_TORCH(aoti_torch_get_storage_offset(tensor, &offset));
-  CHECK_TORCH(aoti_torch_get_sizes(tensor, &sizes));
-  CHECK_TORCH(aoti_torch_get_strides(tensor, &strides));
-
-  // On a Mac the data pointer is a buffer object, so only the offset tells the alignment.
-  const int64_t offset_bits = offset | kLargestAlignment;
-  const int64_t alignment = offset_bits & -offset_bits;
-
-  const int64_t header[] = {device, dtype, alignment, rank};
+  const TensorMeta meta(tensor);
+  const int64_t rank = meta.sizes.size();
+  const int64_t header[] = {meta.device, meta.dtype, meta.alignment_bytes(), rank};
   append(header, std::size(header));
-  append(sizes, rank);
-  append(strides, rank);
-  tensors_.push_back(tensor);
+  append(meta.sizes.data(), rank);
+  append(meta.strides.data(), rank);
+  values_.slots.push_back(tensor);
+}
+
+bool Call::writes_overlap() const {
+  const std::vector<AtenTensorHandle>& slots = values_.slots;
+  for (const Slot written : written_) {
+    for (Slot other = 0; other < slots.size(); ++other) {
+      if (other != written && may_overlap(slots[written], slots[other])) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 void Call::append(const int64_t* words, size_t count) {

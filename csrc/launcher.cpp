@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <cstring>
 #include <exception>
 #include <stdexcept>
 
@@ -17,7 +16,7 @@ namespace {
 
 using Kernel = AOTIMetalKernelFunctionHandle;
 
-// Looked up, not linked: a torch without MPS lacks these, and must still import us.
+// We look these up instead of linking them, because a torch without MPS must still import us.
 struct Metal {
   AbiLibrary library;
 
@@ -61,7 +60,7 @@ struct Metal {
                      commit != nullptr && current_stream != nullptr && default_stream != nullptr;
 };
 
-// As many as torch 2.16 allows, which chose the number by measuring.
+// This is torch 2.16's own limit, which was chosen by measuring.
 constexpr int kLaunchesPerCommit = 16;
 
 void* substitute_library = nullptr;
@@ -76,7 +75,8 @@ const Metal& metal() {
 struct Encoding {
   const Launch& launch;
   const std::vector<AtenTensorHandle>& slots;
-  const std::string& operands;
+  const std::string& program_params;
+  const std::string& params;
   std::exception_ptr error;
 };
 
@@ -90,12 +90,23 @@ void bind_bytes(Kernel kernel, unsigned index, const std::string& bytes) {
   }
 }
 
-std::string operands_with(const Launch& launch, const std::vector<float>& floats) {
-  std::string bytes = launch.operands;
-  for (const auto& [index, offset] : launch.floats) {
-    std::memcpy(&bytes.at(offset), &floats.at(index), sizeof(float));
+// Returns the packed bytes themselves if the call changes none of them, and otherwise `copy`.
+const std::string& patched(const Params& params, const CallValues& values, std::string& copy) {
+  if (params.floats.empty() && params.patches.empty()) {
+    return params.packed;
   }
-  return bytes;
+  copy = params.packed;
+  const auto write = [&copy](size_t byte_offset, auto value) {
+    copy.replace(byte_offset, sizeof(value), reinterpret_cast<const char*>(&value), sizeof(value));
+  };
+  for (const auto& [position, byte_offset] : params.floats) {
+    write(byte_offset, static_cast<float>(values.floats.at(position)));
+  }
+  for (const Patch& patch : params.patches) {
+    const int64_t value = patch.base + patch.scale * values.ints.at(patch.position);
+    write(patch.byte_offset, static_cast<uint32_t>(value));
+  }
+  return copy;
 }
 
 // Runs on torch's serial queue, so it must not allocate a tensor or call an operator.
@@ -110,11 +121,11 @@ void encode(Kernel kernel, const Encoding& encoding) {
                       "binding a tensor");
     ++index;
   }
-  if (!encoding.operands.empty()) {
-    bind_bytes(kernel, index, encoding.operands);
+  if (!encoding.program_params.empty()) {
+    bind_bytes(kernel, index, encoding.program_params);
     ++index;
   }
-  bind_bytes(kernel, index, launch.parameters);
+  bind_bytes(kernel, index, encoding.params);
 
   api.library.check(
       api.dispatch_array_with_group_size(kernel, launch.threads.data(), launch.threads.size(),
@@ -166,11 +177,11 @@ uintptr_t compile_kernel(const std::string& source, const std::string& name) {
   return reinterpret_cast<uintptr_t>(kernel);
 }
 
-void launch(const Launch& launch, const std::vector<AtenTensorHandle>& slots,
-            const std::vector<float>& floats) {
+void launch(const Launch& launch, const CallValues& values) {
   const Metal& api = metal();
-  const std::string operands = operands_with(launch, floats);
-  Encoding encoding{launch, slots, operands, nullptr};
+  std::string copies[2];
+  Encoding encoding{launch, values.slots, patched(launch.program_params, values, copies[0]),
+                    patched(launch.params, values, copies[1]), nullptr};
 
   // torch.ops releases the GIL, and a kernel handle stores its encoder.
   const std::lock_guard lock(fork_safe_mutex<Metal>());

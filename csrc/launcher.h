@@ -2,11 +2,8 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
-#include "plan.h"
-
-struct AtenTensorOpaque;
+#include "replay.h"
 
 namespace mps_ops {
 
@@ -16,7 +13,6 @@ void use_metal_library(const std::string& path);
 // The kernel lives until the process ends.
 uintptr_t compile_kernel(const std::string& source, const std::string& name);
 
-void launch(const Launch& launch, const std::vector<AtenTensorOpaque*>& slots,
-            const std::vector<float>& floats);
+void launch(const Launch& launch, const CallValues& values);
 
 }  // namespace mps_ops

@@ -1,4 +1,4 @@
-// The Python face of the extension: mps_ops._C. It includes nothing of torch's.
+// This defines the Python module mps_ops._C. It includes nothing of torch's.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,6 +6,7 @@
 #include "launcher.h"
 #include "operators.h"
 #include "plan_cache.h"
+#include "replay.h"
 
 namespace py = pybind11;
 
@@ -17,29 +18,107 @@ void read_field(py::handle object, const char* name, T& field) {
   field = object.attr(name).cast<T>();
 }
 
-// From mps_ops.runtime.native.NativePlan.
+template <typename Convert>
+auto read_list(py::handle object, const char* name, Convert convert) {
+  std::vector<decltype(convert(object))> items;
+  for (const py::handle item : object.attr(name)) {
+    items.push_back(convert(item));
+  }
+  return items;
+}
+
+// Each of these converts the matching class of mps_ops.runtime.native or mps_ops.runtime.plan.
+
+Layout to_layout(py::handle source) {
+  Layout layout;
+  read_field(source, "shape", layout.sizes);
+  read_field(source, "strides", layout.strides);
+  read_field(source, "dtype_code", layout.dtype);
+  return layout;
+}
+
+RuntimeInt to_runtime_int(py::handle source) {
+  RuntimeInt bounds;
+  read_field(source, "position", bounds.position);
+  read_field(source, "low", bounds.low);
+  read_field(source, "high", bounds.high);
+  read_field(source, "name", bounds.name);
+  return bounds;
+}
+
+Patch to_patch(py::handle source) {
+  Patch patch;
+  read_field(source.attr("argument"), "position", patch.position);
+  read_field(source, "byte_offset", patch.byte_offset);
+  read_field(source, "scale", patch.scale);
+  read_field(source, "base", patch.base);
+  return patch;
+}
+
+Argument to_argument(py::handle source) {
+  Argument argument;
+  read_field(source, "kind", argument.kind);
+  read_field(source, "word", argument.word);
+  read_field(source, "text", argument.text);
+  argument.items = read_list(source, "items", to_argument);
+  return argument;
+}
+
+Launch to_launch(py::handle source) {
+  Launch launch;
+  read_field(source, "kernel", launch.kernel);
+  read_field(source, "buffers", launch.buffers);
+  read_field(source, "parameters", launch.params.packed);
+  launch.params.patches = read_list(source, "patches", to_patch);
+  const py::object program = source.attr("program_params");
+  read_field(program, "packed", launch.program_params.packed);
+  read_field(program, "floats", launch.program_params.floats);
+  launch.program_params.patches = read_list(program, "patches", to_patch);
+  read_field(source, "threads", launch.threads);
+  read_field(source, "group_size", launch.group_size);
+  read_field(source, "note", launch.note);
+  return launch;
+}
+
+CallAten to_call_aten(py::handle source) {
+  CallAten call;
+  read_field(source, "name", call.name);
+  read_field(source, "overload", call.overload);
+  call.arguments = read_list(source, "arguments", to_argument);
+  read_field(source, "results", call.results);
+  call.layouts = read_list(source, "layouts", to_layout);
+  read_field(source, "returns_list", call.returns_list);
+  read_field(source, "note", call.note);
+  return call;
+}
+
+Step to_step(py::handle source) {
+  const auto kind = py::type::handle_of(source).attr("__name__").cast<std::string>();
+  if (kind == "NativeLaunch") {
+    return to_launch(source);
+  }
+  if (kind == "NativeCallAten") {
+    return to_call_aten(source);
+  }
+  const auto slot = source.attr("slot").cast<Slot>();
+  if (kind == "Free") {
+    return Free{slot};
+  }
+  const Layout layout = to_layout(source.attr("layout"));
+  if (kind == "NativeAllocate") {
+    return Allocate{slot, layout};
+  }
+  return View{slot, source.attr("base").cast<Slot>(), layout,
+              source.attr("offset").cast<int64_t>()};
+}
+
 Plan to_plan(py::handle source) {
   Plan plan;
-  for (const py::handle item : source.attr("allocations")) {
-    Allocation& allocation = plan.allocations.emplace_back();
-    read_field(item, "shape", allocation.sizes);
-    read_field(item, "strides", allocation.strides);
-    read_field(item, "dtype_code", allocation.dtype);
-  }
-  for (const py::handle item : source.attr("launches")) {
-    Launch& launch = plan.launches.emplace_back();
-    read_field(item, "kernel", launch.kernel);
-    read_field(item, "buffers", launch.buffers);
-    read_field(item, "parameters", launch.parameters);
-    read_field(item, "operands", launch.operands);
-    read_field(item, "floats", launch.floats);
-    read_field(item, "threads", launch.threads);
-    read_field(item, "group_size", launch.group_size);
-  }
+  plan.steps = read_list(source, "steps", to_step);
+  plan.runtime_ints = read_list(source, "runtime_ints", to_runtime_int);
   read_field(source, "results", plan.results);
+  read_field(source, "slot_count", plan.slot_count);
   read_field(source, "returns_list", plan.returns_list);
-  read_field(source, "stock_operator", plan.stock_operator);
-  read_field(source, "note", plan.note);
   return plan;
 }
 
@@ -59,15 +138,15 @@ void observe_in_python(py::object observer) {
   });
 }
 
-void raise_errors_in_python(py::object of_stock_call, py::object of_allocation) {
+void raise_errors_in_python(py::object of_aten_call, py::object of_allocation) {
   ErrorSources sources;
-  sources.of_stock_call = [callback = of_stock_call.release()] {
+  sources.of_aten_call = [callback = of_aten_call.release()] {
     const py::gil_scoped_acquire gil;
     callback();
   };
-  sources.of_allocation = [callback = of_allocation.release()](const Allocation& allocation) {
+  sources.of_allocation = [callback = of_allocation.release()](const Layout& layout) {
     const py::gil_scoped_acquire gil;
-    callback(allocation.sizes, allocation.strides, allocation.dtype);
+    callback(layout.sizes, layout.strides, layout.dtype);
   };
   set_error_sources(std::move(sources));
 }

@@ -70,11 +70,7 @@ class Compiled:
         as_they_come = [
             (slot, None) for slot in range(len(self.inputs), len(self.inputs) + len(self.results))
         ]
-        return (
-            self.schedule.runner()
-            if self._outputs == as_they_come and not self.updated
-            else self._run
-        )
+        return self.schedule if self._outputs == as_they_come and not self.updated else self._run
 
     def _run(self, tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
         values = [*tensors, *self.schedule(tensors, floats)]

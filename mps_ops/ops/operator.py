@@ -35,7 +35,6 @@ class Operator:
     def register(self) -> private_torch.OpOverload:
         OPERATORS[self.schema.partition("(")[0]] = self
         op = dispatch.define(self.schema)
-        aten = dispatch.define(f"_stock_{self.schema.lstrip('_')}")
         defaults = private_torch.argument_defaults(op)
 
         def with_defaults(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,9 +43,10 @@ class Operator:
                 lambda *args: kernel(*args, *defaults[len(args) :])
             )
 
-        dispatch.implement(op, self.plan, label=lambda *_: self.label, aten=aten)
-        planned_fallback = _untracked(self._dense_reference)
-        _library.impl(aten, with_defaults(planned_fallback), "CompositeImplicitAutograd")
+        fallback = dispatch.define_fallback(
+            f"_aten_{self.schema}", with_defaults(_untracked(self._dense_reference))
+        )
+        dispatch.implement(op, self.plan, label=self.label, fallback=fallback)
         off_mps = _untracked(self._aten_kernel("the tensors are not strided"))  # or CPU or CUDA
         _library.impl(op, with_defaults(off_mps), "CompositeExplicitAutograd")
         batched = self._aten_kernel("torch.vmap is active")

@@ -1,67 +1,70 @@
-"""Joins a planner to the C++ executor, which calls it on each miss of the plan cache."""
+"""Connects a planner to the C++ executor, which calls it on each miss of the plan cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container
 
 import torch
 
 from mps_ops import _C
-from mps_ops.runtime import errors, kernels, private_torch, tracing
+from mps_ops.runtime import errors, kernels, private_torch
 from mps_ops.runtime.device import required_device
-from mps_ops.runtime.keys import KeyReader, kind_of
-from mps_ops.runtime.native import NativePlan, native_allocation, native_launches
-from mps_ops.runtime.plan import Plan, Unsupported
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.keys import KeyReader, signature_of
+from mps_ops.runtime.native import NativePlan, native_step
+from mps_ops.runtime.plan import CallAten, Plan, Planner, Unsupported
 
-Planner = Callable[
-    ..., Sequence[TensorMeta]
-]  # (plan, *arguments) to results, which it has allocated
-
-_schemas: dict[private_torch.OpOverload, str] = {}
 _library = torch.library.Library("mps_ops", "FRAGMENT")
 
 
 def define(schema: str) -> private_torch.OpOverload:
     _C.define_operator(schema)
     op: private_torch.OpOverload = getattr(torch.ops.mps_ops, schema.partition("(")[0]).default
-    _schemas[op] = schema
     return op
 
 
-def _relay_to(aten: private_torch.OpOverload) -> private_torch.OpOverload:
-    """Defines the operator through which the executor calls `ATen` and gets its exceptions."""
-    relay = define(f"_relay{_schemas[aten]}")
-    kernel = errors.keeping_errors(private_torch.bare_call(aten))
-    _library.impl(relay, kernel, "CompositeImplicitAutograd")
-    return relay
+def define_fallback(schema: str, function: Callable[..., object]) -> private_torch.OpOverload:
+    """Defines an operator for CallAten. What `function` raises reaches the caller as it is."""
+    op = define(schema)
+    _library.impl(op, errors.keeping_errors(function), "CompositeImplicitAutograd")
+    return op
 
 
 def implement(
     op: private_torch.OpOverload,
     planner: Planner,
     *,
-    label: Callable[..., str],
-    aten: private_torch.OpOverload,
+    label: str,
+    fallback: private_torch.OpOverload | None = None,
+    runtime_ints: Container[str] = (),
 ) -> None:
-    """`label` gives a call's name in a trace; `ATen` takes what the planner cannot."""
-    signature = [kind_of(each) for each in private_torch.argument_types(op)]
-    relay = _relay_to(aten)
+    """`fallback` takes the whole call if the planner raises Unsupported.
+
+    The arguments that are named in `runtime_ints` reach the planner as CallInt.
+    """
+    signature = signature_of(op, runtime_ints)
 
     @private_torch.hidden_from_dynamo
     def plan_call(key: bytes) -> NativePlan:
         reader = KeyReader(key)
         arguments = [reader.read(kind) for kind in signature]
-        plan = Plan(required_device(), reader.tensor_count, reader.override_id, kernels.is_usable)
+        plan = Plan(
+            required_device(), reader.tensor_count, reader.override_id, kernels.is_usable, label
+        )
         try:
-            results = planner(plan, *arguments)
-        except Unsupported as reason:
-            note = tracing.fallback_note(label(*arguments), str(reason), reason.cause)
-            return NativePlan(stock_operator=relay.name(), note=note)
+            if reader.writes_overlap:
+                raise Unsupported("it writes to a tensor that overlaps another argument")
+            results = [result.slot for result in planner(plan, *arguments)]
+        except Unsupported as why:
+            if fallback is None:
+                raise
+            count = private_torch.result_count(op)
+            results = [plan.next_slot + index for index in range(count)]
+            plan.next_slot += count
+            plan.steps = [CallAten(fallback, arguments, results, (), label, str(why), why.cause)]
         return NativePlan(
-            [native_allocation(meta) for meta in plan.allocations],
-            native_launches(plan, kernels.handle_of),
-            [result.slot for result in results],
-            note=tracing.launch_note(label(*arguments), plan.launches),
-            returns_list=private_torch.returns_list(op),
+            [native_step(step, kernels.handle_of) for step in plan.steps_with_frees(results)],
+            results,
+            list(dict.fromkeys(plan.runtime_ints)),
+            plan.next_slot,
+            private_torch.returns_list(op),
         )
 
     _C.implement_operator(op.name(), signature, plan_call)

@@ -93,8 +93,18 @@ def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
     return call
 
 
-def argument_types(op: OpOverload) -> list[Any]:
-    return [argument.real_type for argument in op._schema.arguments]
+def arguments_of(op: OpOverload) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def written_arguments(op: OpOverload) -> list[int]:
+    """Returns the positions of the arguments that the schema marks as `Tensor(a!)`."""
+    aliases = (argument.alias_info for argument in op._schema.arguments)
+    return [index for index, alias in enumerate(aliases) if alias and alias.is_write]
+
+
+def result_count(op: OpOverload) -> int:
+    return len(op._schema.returns)
 
 
 def returns_list(op: OpOverload) -> bool:

@@ -1,8 +1,7 @@
-"""The first-use check: runs a kernel's self-test on the GPU and compares it with the CPU."""
+"""Runs a kernel's self-test on the GPU before its first use, and compares it with the CPU."""
 
 import contextlib
 import itertools
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -10,21 +9,22 @@ from concurrent.futures import Future
 import torch
 
 from mps_ops import _C
-from mps_ops.runtime.device import required_device
 from mps_ops.runtime.keys import KeyReader
-from mps_ops.runtime.native import NativePlan, native_launches
-from mps_ops.runtime.plan import Kernel, Plan, SelfTest
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.native import NativeLaunch, NativePlan, native_launch
+from mps_ops.runtime.plan import Kernel, Launch, SelfTest, View
+from mps_ops.runtime.planned_call import PlannedCall, blank
 
 # Results are of order 1, and rounded once. This tells a broken kernel from a sound one.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 _tickets = itertools.count()
-_waiting_plans: dict[int, NativePlan] = {}
+_waiting_plans: dict[object, NativePlan] = {}
 
 # Self-tests need the executor on tensors of their own, outputs included.
-_C.define_operator("_replay(int ticket, Tensor(a!)[] slots) -> ()")
-_C.implement_operator("_replay", ["i", "[T"], lambda key: _waiting_plans[KeyReader(key).read("i")])
+_C.define_operator("_replay(int ticket, Tensor(a!)[] slots, int[] ints) -> ()")
+_C.implement_operator(
+    "_replay", ["i", "[T", "[r"], lambda key: _waiting_plans[KeyReader(key).read("i")]
+)
 
 
 class KernelError(RuntimeError):
@@ -46,7 +46,7 @@ def blamed_on_kernel() -> Iterator[None]:
 
 
 def find_fault(kernel: Kernel, handle: int) -> str | None:
-    """What is wrong with the kernel's results, if anything."""
+    """Returns what is wrong with the kernel's results, or None."""
     outcome: Future[str | None] = Future()
 
     def work() -> None:
@@ -56,7 +56,7 @@ def find_fault(kernel: Kernel, handle: int) -> str | None:
             outcome.set_exception(error)
 
     # A new thread has none of the caller's modes: autocast, a default device, a profiler.
-    thread = threading.Thread(target=work, name="mps_ops trial")
+    thread = threading.Thread(target=work, name="mps_ops self-test")
     thread.start()
     thread.join()
     return outcome.result()
@@ -65,21 +65,21 @@ def find_fault(kernel: Kernel, handle: int) -> str | None:
 def _run_self_test(kernel: Kernel, handle: int) -> str | None:
     with blamed_on_kernel():
         self_test = kernel.self_test(torch.Generator().manual_seed(0))
-        plan = Plan(required_device(), next_slot=len(self_test.inputs))
-        metas = (TensorMeta.of(tensor, slot) for slot, tensor in enumerate(self_test.inputs))
-        outputs = self_test.plan(plan, *metas)
+        call = PlannedCall(self_test.plan, *self_test.inputs)
 
     def launch() -> list[torch.Tensor]:
-        slots = _slots_for(plan, self_test.inputs)
+        """Returns the results, and then the inputs."""
+        inputs = [moved_whole(tensor, "mps") for tensor in self_test.inputs]
+        results, enqueue = _on_blanks(call, inputs, {kernel: handle}.__getitem__)
         # Waiting for the GPU raises any error that the caller's earlier work has left pending.
-        slots[0].new_zeros(1).cpu()
+        torch.zeros(1, device="mps").cpu()
         with blamed_on_kernel():
-            replay(NativePlan(launches=native_launches(plan, {kernel: handle}.__getitem__)), slots)
-        return [slots[output.slot] for output in outputs]
+            enqueue()
+        return [*results, *inputs]
 
     on_gpu = launch()
     try:
-        results = [tensor.cpu() for tensor in on_gpu]
+        on_cpu = [tensor.cpu() for tensor in on_gpu]
     except RuntimeError:
         # Another thread's work may have failed meanwhile. The kernel's own error would come again.
         on_gpu = launch()
@@ -87,7 +87,21 @@ def _run_self_test(kernel: Kernel, handle: int) -> str | None:
             on_gpu[0].cpu()
         raise
     with blamed_on_kernel():
-        return fault_in(self_test, results)
+        count = len(call.results)
+        return fault_in(self_test, on_cpu[:count]) or _stray_write(call, on_cpu[count:])
+
+
+def _stray_write(call: PlannedCall, inputs: Sequence[torch.Tensor]) -> str | None:
+    """An input may change only if the self-test checks it, or a view of it, as a result."""
+    checked = set(call.results)
+    for step in reversed(call.plan.steps):
+        if isinstance(step, View) and step.meta.slot in checked:
+            checked.add(step.base)
+    for slot, (before, after) in enumerate(zip(call.tensors, inputs, strict=True)):
+        is_same = torch.isclose(after.double(), before.double(), 0, 0, equal_nan=True)
+        if slot not in checked and (fault := describe(~is_same, after.double(), before.double())):
+            return f"it wrote to its input {slot}, where {fault}"
+    return None
 
 
 def fault_in(self_test: SelfTest, results: Sequence[torch.Tensor]) -> str | None:
@@ -95,33 +109,38 @@ def fault_in(self_test: SelfTest, results: Sequence[torch.Tensor]) -> str | None
     return next(filter(None, itertools.starmap(judge, enumerate(results))), None)
 
 
-def run_on_blanks(
-    plan: Plan,
-    inputs: Sequence[torch.Tensor],
-    outputs: Sequence[TensorMeta],
-    handle_of: Callable[[Kernel], int],
-) -> list[torch.Tensor]:
-    slots = _slots_for(plan, inputs)
-    replay(NativePlan(launches=native_launches(plan, handle_of)), slots)
-    # Not torch.mps.synchronize(), which goes around torch's queue.
-    return [slots[output.slot].cpu() for output in outputs]
+def run_on_blanks(call: PlannedCall, handle_of: Callable[[Kernel], int]) -> list[torch.Tensor]:
+    """Runs the call on the GPU, and returns its results on the CPU."""
+    inputs = [moved_whole(tensor, "mps") for tensor in call.tensors]
+    results, enqueue = _on_blanks(call, inputs, handle_of)
+    enqueue()
+    # We avoid torch.mps.synchronize(), which goes around torch's queue.
+    return [result.cpu() for result in results]
 
 
-def _slots_for(plan: Plan, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """A kernel that faults raises nothing and writes nothing, so outputs start as NaN."""
-    blanks = [blank(meta) for meta in plan.allocations]
-    return [moved_whole(tensor, "mps") for tensor in (*inputs, *blanks)]
+def _on_blanks(
+    call: PlannedCall, inputs: Sequence[torch.Tensor], handle_of: Callable[[Kernel], int]
+) -> tuple[list[torch.Tensor], Callable[[], None]]:
+    """Returns the results, which are still blank, and a function that launches the kernels."""
+    launches: list[NativeLaunch] = []
+    slots: list[torch.Tensor] = []
 
+    def collect(launch: Launch, buffers: list[torch.Tensor]) -> None:
+        own = range(len(slots), len(slots) + len(buffers))
+        launches.append(native_launch(launch, handle_of)._replace(buffers=own))
+        slots.extend(buffers)
 
-def blank(meta: TensorMeta, device: str = "cpu") -> torch.Tensor:
-    empty = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device=device)
-    return empty.fill_(math.nan if meta.dtype.is_floating_point else 77)
+    results = call.interpret(
+        inputs, allocate=lambda meta: moved_whole(blank(meta), "mps"), launch=collect
+    )
+    plan = NativePlan(launches, runtime_ints=call.plan.runtime_ints)
+    return results, lambda: replay(plan, slots, call.plan.fixed_ints)
 
 
 def compare(result: torch.Tensor, expected: torch.Tensor, allowance: int = 1) -> str | None:
-    """What is wrong with the result, if anything. `expected` is in float64."""
+    """Returns what is wrong with the result, or None. `expected` is in float64."""
     actual = result.double().reshape(expected.shape)
-    tolerance = allowance * TOLERANCES[result.dtype]
+    tolerance = allowance * TOLERANCES.get(result.dtype, 0)  # integers must be exact
     wrong = ~torch.isclose(actual, expected, rtol=tolerance, atol=tolerance)
     return describe(wrong, actual, expected)
 
@@ -143,10 +162,10 @@ def moved_whole(tensor: torch.Tensor, device: str) -> torch.Tensor:
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def replay(plan: NativePlan, slots: list[torch.Tensor]) -> None:
+def replay(plan: NativePlan, slots: list[torch.Tensor], ints: Sequence[int] = ()) -> None:
     ticket = next(_tickets)
     _waiting_plans[ticket] = plan
     try:
-        torch.ops.mps_ops._replay(ticket, slots)
+        torch.ops.mps_ops._replay(ticket, slots, ints)
     finally:
         del _waiting_plans[ticket]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-LARGEST_ALIGNMENT = 8  # in elements, as in csrc/call.cpp
+LARGEST_ALIGNMENT_BYTES = 32  # four elements of 8 bytes, as in csrc/call.h
 
 
 class TensorMeta(NamedTuple):
@@ -15,13 +15,20 @@ class TensorMeta(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    alignment: int = LARGEST_ALIGNMENT  # a power of two that divides the storage offset
+    alignment_bytes: int = LARGEST_ALIGNMENT_BYTES  # a power of two that divides its offset
 
     @classmethod
     def of(cls, tensor: torch.Tensor, slot: int = 0) -> "TensorMeta":
-        alignment = math.gcd(int(tensor.storage_offset()), LARGEST_ALIGNMENT)
-        shape = tuple(tensor.shape)
-        return cls(slot, tensor.device, tensor.dtype, shape, tensor.stride(), alignment)
+        offset_bytes = int(tensor.storage_offset()) * tensor.element_size()
+        alignment_bytes = math.gcd(offset_bytes, LARGEST_ALIGNMENT_BYTES)
+        return cls(
+            slot, tensor.device, tensor.dtype, tuple(tensor.shape), tensor.stride(), alignment_bytes
+        )
+
+    @property
+    def alignment(self) -> int:
+        """The alignment, counted in elements."""
+        return self.alignment_bytes // self.dtype.itemsize
 
     @property
     def numel(self) -> int:
@@ -29,14 +36,14 @@ class TensorMeta(NamedTuple):
 
     @property
     def span(self) -> int:
-        """How many elements lie from its first to its last."""
+        """The number of elements from its first to its last."""
         if self.numel == 0:
             return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     @property
     def nbytes(self) -> int:
-        """Counting a broadcast element once."""
+        """The size in bytes, with each broadcast element counted once."""
         return min(self.numel, self.span) * self.dtype.itemsize
 
     def transposed(self) -> "TensorMeta":
@@ -47,8 +54,8 @@ class TensorMeta(NamedTuple):
         )
 
     def permuted(self, *order: int) -> "TensorMeta":
-        shape, strides = (tuple(each[i] for i in order) for each in (self.shape, self.strides))
-        return self._replace(shape=shape, strides=strides)
+        shape = tuple(self.shape[axis] for axis in order)
+        return self._replace(shape=shape, strides=tuple(self.strides[axis] for axis in order))
 
     def unsqueezed(self, axis: int) -> "TensorMeta":
         axis %= len(self.shape) + 1
@@ -76,7 +83,7 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[in
 
 
 def is_channels_last(tensor: torch.Tensor | TensorMeta) -> bool:
-    """As torch reads it from the strides, so that our results have the layout of ATen's."""
+    """Reads the strides as torch does, so that our results have the layout of ATen's."""
     if len(tensor.shape) != 4:
         return False
     strides = tensor.strides if isinstance(tensor, TensorMeta) else tensor.stride()

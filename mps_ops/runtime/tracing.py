@@ -1,16 +1,16 @@
-"""What really ran: trace(), MPS_OPS_DEBUG=1 and MPS_OPS_STRICT all hear of it here."""
+"""Reports each launch and fallback to trace(), MPS_OPS_DEBUG and MPS_OPS_STRICT."""
 
 import pickle
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from mps_ops import _C
 from mps_ops.runtime import private_torch, settings
 from mps_ops.runtime.causes import Cause
-from mps_ops.runtime.plan import Kernel, Launch
+from mps_ops.runtime.plan import CallAten, Kernel, Launch
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Trace:
         return "\n".join(lines)
 
 
-# Process-wide, as backward runs on other threads. Replaced whole, so readers need no lock.
+# Backward runs on other threads, so this is process-wide. It is replaced whole, for unlocked reads.
 _open_traces: tuple[Trace, ...] = ()
 _lock = threading.Lock()
 
@@ -74,18 +74,16 @@ def trace() -> Iterator[Trace]:
             _update_observer()
 
 
-def launch_note(op: str, launches: Sequence[Launch]) -> bytes:
-    """A cached plan holds no Python object, so it carries its records as bytes."""
-    records = []
-    for launch in launches:
-        moved = sum(buffer.nbytes for buffer in launch.buffers)
-        kernel = launch.kernel
-        records.append(TracedLaunch(op, kernel.name, launch.config, launch.flops, moved, kernel))
-    return pickle.dumps(records)
+def launch_note(launch: Launch) -> bytes:
+    """A cached plan holds no Python object, so each step carries its record as bytes."""
+    kernel, moved = launch.kernel, sum(buffer.nbytes for buffer in launch.buffers)
+    return pickle.dumps(
+        TracedLaunch(launch.label, kernel.name, launch.config, launch.flops, moved, kernel)
+    )
 
 
-def fallback_note(op: str, reason: str, cause: Cause) -> bytes:
-    return pickle.dumps([TracedFallback(op, reason, cause)])
+def fallback_note(call: CallAten) -> bytes:
+    return pickle.dumps(TracedFallback(call.label, call.reason, call.cause))
 
 
 def report_fallback(op: str, reason: str, cause: Cause = Cause.UNSUPPORTED) -> None:
@@ -98,13 +96,13 @@ def report_fallback(op: str, reason: str, cause: Cause = Cause.UNSUPPORTED) -> N
 
 @private_torch.hidden_from_dynamo
 def _observe(note: bytes) -> None:
-    for event in pickle.loads(note) if note else ():
-        if isinstance(event, TracedFallback):
-            report_fallback(event.op, event.reason, event.cause)
-            continue
-        settings.debug(settings.LAUNCHES, f"{event.op} launched {event.kernel}")
-        for record in _open_traces:
-            record.launches.append(event)
+    event = pickle.loads(note)
+    if isinstance(event, TracedFallback):
+        report_fallback(event.op, event.reason, event.cause)
+        return
+    settings.debug(settings.LAUNCHES, f"{event.op} launched {event.kernel}")
+    for record in _open_traces:
+        record.launches.append(event)
 
 
 def _update_observer() -> None:

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import multiprocessing
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver, nvrtc
 
-from mps_ops.compiler.scheduling.schedule import plan_group
+from mps_ops.compiler.scheduling.schedule import plan_schedule
 from mps_ops.families.gemm.configs import Config
 from mps_ops.registry import overrides
 from mps_ops.runtime.device import Device
-from mps_ops.runtime.plan import Launch, Plan
-from mps_ops.runtime.self_tests import blank
+from mps_ops.runtime.plan import Launch, Planner
+from mps_ops.runtime.planned_call import PlannedCall, blank
+from mps_ops.runtime.runtime_values import Patch
 from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.sim import toolchain
 from mps_ops.sim.language.program import Program
@@ -78,7 +79,7 @@ def to_cuda(wanted: Specialisation) -> str:
 
 
 def compile_cubin(wanted: Specialisation) -> bytes:
-    """Needs no GPU."""
+    """Compiles the kernel, which needs no GPU."""
     code = to_cuda(wanted)
     options = [f"-arch={wanted.architecture}", "-std=c++20", "-default-device", "-w", "-lineinfo"]
 
@@ -157,7 +158,7 @@ def workers() -> ProcessPoolExecutor:
 
 
 def this_gpu() -> Device:
-    """It gets the rules of an M4 with as many cores as it has multiprocessors."""
+    """The GPU gets the rules of an M4 with as many cores as it has multiprocessors."""
     properties = torch.cuda.get_device_properties()
     return Device(properties.name, 9, properties.multi_processor_count, (15, 0), "", simulated=True)
 
@@ -165,18 +166,18 @@ def this_gpu() -> Device:
 class CudaPlan:
     """A plan on CUDA tensors, with outputs that start as NaN. Calling it replays the plan."""
 
-    def __init__(
-        self, planner: Callable[..., Sequence[TensorMeta]], *args: Any, config: Config | None = None
-    ) -> None:
-        slots = [each for each in args if isinstance(each, torch.Tensor)]
-        metas = iter(TensorMeta.of(tensor, slot) for slot, tensor in enumerate(slots))
-        self.plan = Plan(this_gpu(), len(slots), overrides.override_id_of(config))
-        results = planner(
-            self.plan, *(next(metas) if isinstance(each, torch.Tensor) else each for each in args)
+    def __init__(self, planner: Planner, *args: object, config: Config | None = None) -> None:
+        override_id = overrides.override_id_of(config)
+        call = PlannedCall(planner, *args, device=this_gpu(), override_id=override_id)
+        self.plan = call.plan
+        self._launches: list[CudaLaunch] = []
+
+        def bind(launch: Launch, buffers: list[torch.Tensor]) -> None:
+            self._launches.append(_bind(launch, buffers, (), call.plan.fixed_ints))
+
+        self.results = call.interpret(
+            call.tensors, allocate=lambda meta: blank(meta, "cuda"), launch=bind
         )
-        slots += [blank(meta, "cuda") for meta in self.plan.allocations]
-        self.results = [slots[result.slot] for result in results]
-        self._launches = [_bind(launch, slots) for launch in self.plan.launches]
 
     def __call__(self) -> torch.Tensor:
         for launch in self._launches:
@@ -185,43 +186,61 @@ class CudaPlan:
 
 
 class CudaGroups:
-    """Runs the fusion engine's groups on CUDA tensors. See schedule.retargeted()."""
+    """Runs the compiler's schedules on CUDA tensors. See schedule.retargeted()."""
 
     def __init__(self) -> None:
         self.launch_count = 0
         self.only_compiles = False  # a dry run first lets all kernels compile side by side
-        self._plans: dict[tuple[int, ...], tuple[Plan, Sequence[TensorMeta]]] = {}
+        self._calls: dict[tuple[int, ...], PlannedCall] = {}
 
     def __call__(
-        self, number: int, tensors: list[torch.Tensor], floats: Sequence[float]
+        self,
+        number: int,
+        tensors: Sequence[torch.Tensor],
+        floats: Sequence[float],
+        ints: Sequence[int],
     ) -> list[torch.Tensor]:
-        metas = [TensorMeta.of(tensor, slot) for slot, tensor in enumerate(tensors)]
-        key = number, *(each.alignment for each in metas)
-        if key not in self._plans:
-            plan = Plan(this_gpu(), len(metas))
-            self._plans[key] = plan, plan_group(plan, number, metas, floats)
-        plan, results = self._plans[key]
-        slots = [*tensors]
-        slots += (
-            torch.empty_strided(a.shape, a.strides, dtype=a.dtype, device="cuda")
-            for a in plan.allocations
-        )
-        for each in results if self.only_compiles else ():
-            slots[each.slot].zero_()  # ATen may use it as an index
-        for launch in [_bind(each, slots, floats) for each in plan.launches]:
+        key = number, *(TensorMeta.of(tensor).alignment_bytes for tensor in tensors)
+        if key not in self._calls:
+            self._calls[key] = PlannedCall(
+                plan_schedule, number, list(tensors), floats, ints, device=this_gpu()
+            )
+            self._calls[key].tensors.clear()  # the cache must not keep them alive
+
+        def allocate(meta: TensorMeta) -> torch.Tensor:
+            tensor = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device="cuda")
+            return tensor.zero_() if self.only_compiles else tensor  # ATen may use it as an index
+
+        def launch(step: Launch, buffers: list[torch.Tensor]) -> None:
+            enqueue = _bind(step, buffers, floats, ints)
             if not self.only_compiles:
-                launch()
+                enqueue()
                 self.launch_count += 1
-        return [slots[each.slot] for each in results]
+
+        return self._calls[key].interpret(
+            tensors, floats, ints, allocate=allocate, launch=launch, call_aten=_refuse
+        )
+
+
+def _refuse(*call: object) -> None:
+    raise RuntimeError("a group was left to ATen, whose time must not pass for ours")
 
 
 def _bind(
-    launch: Launch, slots: Sequence[torch.Tensor], floats: Sequence[float] = ()
+    launch: Launch, buffers: Sequence[torch.Tensor], floats: Sequence[float], ints: Sequence[int]
 ) -> CudaLaunch:
-    operands = bytearray(launch.operands.packed)
-    for position, offset in launch.operands.floats:
-        struct.pack_into("f", operands, offset, floats[position])
-    blocks = [each for each in (bytes(operands), launch.parameters) if each]
-    arguments: list[Argument] = [*(slots[each.slot] for each in launch.buffers), *blocks]
+    def patched(packed: bytes, patches: Sequence[Patch]) -> bytearray:
+        block = bytearray(packed)
+        for patch in patches:
+            struct.pack_into(
+                "i", block, patch.byte_offset, patch.value_at(ints[patch.argument.position])
+            )
+        return block
+
+    program = patched(launch.program_params.packed, launch.program_params.patches)
+    for position, offset in launch.program_params.floats:
+        struct.pack_into("f", program, offset, floats[position])
+    blocks = program, patched(launch.parameters, launch.patches)
+    arguments: list[Argument] = [*buffers, *(bytes(block) for block in blocks if block)]
     kernel = launch.kernel
     return CudaLaunch(kernel.source, kernel.name, arguments, launch.groups, [launch.group_size])

@@ -15,9 +15,8 @@ from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import overrides
 from mps_ops.runtime import kernels, self_tests
-from mps_ops.runtime.device import required_device
-from mps_ops.runtime.plan import Plan, Unsupported
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.plan import Unsupported
+from mps_ops.runtime.planned_call import PlannedCall
 from mps_ops.tuning.timing import Contender
 
 
@@ -59,19 +58,19 @@ class Workload(ABC):
 
     def result_of(self, config: Config) -> Tensor | None:
         """On the CPU. None if its kernel has been disabled."""
-        tensors = [each for each in self._arguments if isinstance(each, Tensor)]
-        metas = iter(TensorMeta.of(tensor, slot) for slot, tensor in enumerate(tensors))
-        arguments = [next(metas) if isinstance(each, Tensor) else each for each in self._arguments]
-        override_id = overrides.override_id_of(config)
-        plan = Plan(required_device(), len(tensors), override_id, kernels.is_usable)
         try:
-            outputs = OPERATORS[self._operator].plan(plan, *arguments)
+            call = PlannedCall(
+                OPERATORS[self._operator].plan,
+                *self._arguments,
+                override_id=overrides.override_id_of(config),
+                can_use=kernels.is_usable,
+            )
         except Unsupported:
             return None
-        if config not in (each.config for each in plan.launches):
+        if config not in (launch.config for launch in call.plan.launches):
             return None
         with torch.device("cpu"):
-            return self_tests.run_on_blanks(plan, tensors, outputs, kernels.handle_of)[0]
+            return self_tests.run_on_blanks(call, kernels.handle_of)[0]
 
     def aten_result(self) -> Tensor:
         with _plain_mode():

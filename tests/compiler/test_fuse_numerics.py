@@ -207,9 +207,9 @@ def test_an_extreme_from_another_kernel_is_found_again(optimised):
 def test_harmless_multiply_adds_stay():
     programs = []
 
-    def recording(number, tensors, floats):
-        programs.append(schedule._groups[number].body.program)
-        return planned_and_evaluated(number, tensors, floats)
+    def recording(number, *values):
+        programs.extend(group.body.program for group in schedule._schedules[number].groups)
+        return planned_and_evaluated(number, *values)
 
     x, y = fence(torch.randn(4, 8)), fence(torch.randn(8))
     with schedule.retargeted("mps", recording):

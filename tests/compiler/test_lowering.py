@@ -4,6 +4,8 @@ Thousands of kernels would take too long, so groups are planned here, and then e
 fallback. The other tests execute them.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -11,19 +13,23 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import mps_ops
 from mps_ops.compiler.lowering.rules import RULES
 from mps_ops.compiler.scheduling import schedule
-from mps_ops.runtime.device import required_device
-from mps_ops.runtime.plan import Plan
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.plan import Unsupported
+from mps_ops.runtime.planned_call import PlannedCall
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 _SAMPLES = 5
 
 
-def planned_and_evaluated(number, tensors, floats):
-    schedule.plan_group(
-        Plan(required_device(), len(tensors)), number, list(map(TensorMeta.of, tensors)), floats
-    )
-    return torch.ops.mps_ops._stock_fused(number, tensors, floats)
+def planned_and_evaluated(number, tensors, floats, ints):
+    plan_group = schedule.plan_group
+
+    def plan_and_decline(*args):
+        plan_group(*args)
+        raise Unsupported("no kernel is to be compiled")
+
+    with mock.patch.object(schedule, "plan_group", plan_and_decline):
+        call = PlannedCall(schedule.plan_schedule, number, list(tensors), floats, ints)
+    return call.interpret(tensors, floats, ints, allocate=None, launch=None)
 
 
 def samples(dtype):

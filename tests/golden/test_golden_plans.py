@@ -19,8 +19,8 @@ from mps_ops import _C
 from mps_ops import functional as ops
 from mps_ops.families.conv.shapes import REFERENCE_CONVS, parse_conv
 from mps_ops.families.gemm.shapes import REFERENCE_SHAPES
-from mps_ops.runtime import dispatch, kernels
-from mps_ops.runtime.plan import Plan
+from mps_ops.runtime import kernels
+from mps_ops.runtime.plan import Launch, Plan
 
 
 def blank(*shape, channels_last=False):
@@ -73,7 +73,7 @@ def loop_cases():
 def described(launch):
     """A generated kernel's name ends in a digest of its program's repr, which is left out."""
     name = re.sub(r"_[0-9a-f]{8}$", "", launch.kernel.name)
-    digest = hashlib.sha256(launch.parameters + launch.operands.packed).hexdigest()[:8]
+    digest = hashlib.sha256(launch.parameters + launch.program_params.packed).hexdigest()[:8]
     grid = "x".join(map(str, launch.groups))
     return f"  {name} {grid} of {launch.group_size}, {len(launch.buffers)} buffers, {digest}"
 
@@ -81,7 +81,10 @@ def described(launch):
 @pytest.fixture
 def lines(monkeypatch):
     """Gets a line for each launch that is planned."""
-    found, launch = [], Plan.launch
+    found, launch, steps_with_frees = [], Plan.launch, Plan.steps_with_frees
+
+    def without_launches(plan, results):
+        return [step for step in steps_with_frees(plan, results) if not isinstance(step, Launch)]
 
     def noted(plan, *args, **kwargs):
         launch(plan, *args, **kwargs)
@@ -89,7 +92,7 @@ def lines(monkeypatch):
 
     monkeypatch.setattr(Plan, "launch", noted)
     monkeypatch.setattr(kernels, "is_usable", lambda kernel: True)
-    monkeypatch.setattr(dispatch, "native_launches", lambda plan, handle_of: [])
+    monkeypatch.setattr(Plan, "steps_with_frees", without_launches)
     yield found
     _C.clear_plan_cache()
 

@@ -17,6 +17,7 @@ from mps_ops.compiler.scheduling import schedule
 from mps_ops.families.conv.args import ConvArgs
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.runtime import private_torch
+from mps_ops.runtime.planned_call import PlannedCall
 
 
 def assert_is_its_own(result, *others):
@@ -207,17 +208,24 @@ def test_a_fallback_under_forward_mode_is_no_view(fallbacks_allowed):
 )
 def test_a_groups_fallback_gives_what_its_kernel_would(function, shapes, no_kernels):
     operands, checked = [fenced(*shape, scale=0.5) for shape in shapes], []
-    run = schedule.target.run
 
-    def run_and_check(number, tensors, floats):
-        results = run(number, tensors, floats)
+    def run_and_check(op, number, tensors, *numbers):
+        results = op(number, tensors, *numbers)
         for result, node in zip(results, schedule._groups[number].results, strict=True):
             assert result.stride() == node.strides
             assert_is_its_own(result, *tensors)
         checked.append(number)
         return results
 
-    with schedule.retargeted("mps", run_and_check), mps_ops.trace() as trace:
+    def interpret(number, tensors, *numbers):
+        call = PlannedCall(
+            schedule.plan_schedule, number, list(tensors), *numbers, can_use=lambda kernel: False
+        )
+        call.interpret(tensors, *numbers, allocate=None, launch=None, call_aten=run_and_check)
+        return run(number, tensors, *numbers)
+
+    run = schedule.target.run
+    with schedule.retargeted("mps", interpret), mps_ops.trace() as trace:
         actual = mps_ops.fuse(function)(*operands)
     assert len(checked) == len(trace.fallbacks) > 0
     assert_near(actual, function(*map(exact, operands)))

@@ -10,7 +10,7 @@ from support import assert_matches, exact, fenced, weights
 from mps_ops.ops.operator import Operator
 from mps_ops.runtime import self_tests
 from mps_ops.runtime.keys import DTYPE_CODES
-from mps_ops.runtime.native import NativeAllocation, NativePlan
+from mps_ops.runtime.native import NativeAllocate, NativeLayout, NativePlan
 
 pytestmark = pytest.mark.usefixtures("fallbacks_allowed")
 
@@ -64,7 +64,9 @@ def test_a_handled_error_is_freed_at_once(monkeypatch):
 
 def test_an_allocation_raises_what_torchs_own_would(monkeypatch):
     slot = fenced(1)
-    plan = NativePlan([NativeAllocation([2**50], [1], DTYPE_CODES[torch.float32])])
+    plan = NativePlan(
+        [NativeAllocate(1, NativeLayout([2**50], [1], DTYPE_CODES[torch.float32]))], slot_count=2
+    )
     with pytest.raises(RuntimeError) as expected:
         torch.empty(2**50, device="mps")
     with pytest.raises(RuntimeError) as actual:

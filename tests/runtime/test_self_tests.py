@@ -15,8 +15,7 @@ import mps_ops
 from mps_ops import _C
 from mps_ops.catalogue import FAMILIES
 from mps_ops.runtime import device, kernels, self_test_results, self_tests, settings
-from mps_ops.runtime.plan import Plan
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.planned_call import PlannedCall
 from mps_ops.sim import executor
 
 pytestmark = [needs_simulator, pytest.mark.usefixtures("untried_kernels")]
@@ -217,8 +216,7 @@ def test_a_trial_launches_the_largest_threadgroup_that_its_kernel_allows(family,
     simulate("M5" if "MPP" in family.name else "M1")
     for kernel in family.samples()[: family.typical]:
         self_test = kernel.self_test(torch.Generator())
-        plan = Plan(device.required_device(), len(self_test.inputs))
-        self_test.plan(plan, *map(TensorMeta.of, self_test.inputs))
+        plan = PlannedCall(self_test.plan, *self_test.inputs).plan
         handle = ctypes.c_void_p(kernels.compile_kernel(kernel))
         largest = max(launch.group_size for launch in plan.launches)
         allowed = executor.native().sim_max_threads(handle)

@@ -48,10 +48,10 @@ def handle():
 def test_a_broken_launch_is_refused(change, message, handle):
     slots = [*torch.zeros(2, 64, device="mps"), torch.zeros(0, device="mps"), torch.zeros(64)]
     sound = NativeLaunch(handle, [0, 1], b"\3", (64, 1, 1), (32, 1, 1))
-    self_tests.replay(NativePlan(launches=[sound]), slots)  # its bindings must not linger
+    self_tests.replay(NativePlan([sound]), slots)  # its bindings must not linger
     assert slots[1].tolist() == [3] * 64
     with pytest.raises(RuntimeError, match=f"kernel probe: .*{message}"):
-        self_tests.replay(NativePlan(launches=[sound._replace(**change)]), slots)
+        self_tests.replay(NativePlan([sound._replace(**change)]), slots)
 
 
 def in_command_block(handle, action):
@@ -120,7 +120,7 @@ def test_the_command_buffer_is_committed_once_in_16_launches(handle):
 
     def replay(launches, calls=1):
         for _ in range(calls):
-            self_tests.replay(NativePlan(launches=[launch] * launches), slots)
+            self_tests.replay(NativePlan([launch] * launches), slots)
 
     replay(16)
     assert commits_during(lambda: replay(64)) == 4

@@ -21,7 +21,8 @@ from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.planner import plan_gemm
 from mps_ops.families.loops.binding import Address, Binding
 from mps_ops.families.loops.planner import COLUMNS, POINTWISE, ROWS, Loop, plan_loop
-from mps_ops.runtime.plan import CallFloat, Plan, Unsupported, require_small_indices
+from mps_ops.runtime.plan import Plan, Unsupported, require_small_indices
+from mps_ops.runtime.runtime_values import CallFloat
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 _ACCESSES_WORTH_A_STREAM = 4  # in registers
@@ -110,7 +111,9 @@ def _plan_product(
         bias = sources[2] if len(sources) > 2 else None
         gemm = Gemm.of(sources[0], sources[1], out, bias, fused=fused)
         plan_gemm(plan, gemm, prefer_aten_until_tuned=product.prefer_aten_until_tuned)
-    assert not fused or plan.launches[-1].operands.packed, "a planner has dropped the epilogue"
+    assert not fused or plan.launches[-1].program_params.packed, (
+        "a planner has dropped the epilogue"
+    )
 
 
 def group_of(made: FusionCandidate, needed: Container[Node]) -> Group:

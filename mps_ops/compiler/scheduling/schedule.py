@@ -1,11 +1,10 @@
-"""Runs a graph's groups, each as one call of the operator mps_ops::_fused."""
+"""Runs a graph's groups as one plan, in one call of the operator mps_ops::_fused."""
 
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,108 +17,108 @@ from mps_ops.compiler.scheduling.partition import partition
 from mps_ops.runtime import dispatch, private_torch
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan, Unsupported
+from mps_ops.runtime.runtime_values import CallFloat, CallInt
 from mps_ops.runtime.tensor_meta import TensorMeta
 
-Run = Callable[..., list[Tensor]]  # (tensors, floats=())
-RunGroup = Callable[[int, list[Tensor], Sequence[float]], list[Tensor]]
+Run = Callable[..., list[Tensor]]  # (tensors, floats=(), ints=())
+RunSchedule = Callable[[int, Sequence[Tensor], Sequence[float], Sequence[int]], list[Tensor]]
 
-# A number is never used twice, so the plan of a group that has gone just ages out of the cache.
+# A number is never used twice, so the plan of a schedule that has gone just ages out of the cache.
 _numbers = itertools.count()
+_schedules: weakref.WeakValueDictionary[int, "Schedule"] = weakref.WeakValueDictionary()
 _groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 _remainders: weakref.WeakKeyDictionary[Group, "Schedule"] = weakref.WeakKeyDictionary()
 _without_autocast = private_torch.without_dispatch_key("AutocastMPS")
 
 
-class _Call(NamedTuple):
-    number: int
-    inputs: list[int]  # slots
-    shifted: list[tuple[int, Node]]  # a product's operands that start inside their buffers
-    released: list[int]
-
-
 class Schedule:
-    """Values live in slots: the inputs, and then each group's results."""
+    """A graph that has been cut into groups, which run in order."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
         """No output is a view or an input. A Write gives no result."""
-        copies = nodes.rebuilt(
-            outputs, {each: each for each in inputs}, ReductionSplitter(required_device().cores)
-        )
-        self.groups = partition([copies[each] for each in outputs])
-        results = [each for group in self.groups for each in group.results]
-        slots = {node: slot for slot, node in enumerate([*inputs, *results])}
-        self.stored = [node for node, copy in copies.items() if copy in slots]
-        self._outputs = [slots[copies[each]] for each in outputs if not isinstance(each, Write)]
-        self._calls: list[_Call] = []
-        is_live = set(self._outputs)
-        for group in reversed(self.groups):
-            _groups[number := next(_numbers)] = group
-            # With no tensor at all, the dispatcher would know no device.
-            reads = [slots[each.base] for each in (*group.operands, *group.buffers)] or [-1]
-            shifted = [(i, each) for i, each in enumerate(group.operands) if each.offset]
-            released = {*reads, *(slots[each] for each in group.results)} - is_live - {-1}
-            self._calls.insert(0, _Call(number, reads, shifted, sorted(released)))
-            is_live |= released
+        splitter = ReductionSplitter(required_device().cores)
+        copies = nodes.rebuilt(outputs, {node: node for node in inputs}, splitter)
+        self.groups = partition([copies[node] for node in outputs])
+        stored = {*inputs, *(node for group in self.groups for node in group.results)}
+        self.stored = [node for node, copy in copies.items() if copy in stored]
+        self._inputs = inputs
+        self._outputs = [copies[node] for node in outputs if not isinstance(node, Write)]
+        self._number = next(_numbers)
+        _schedules[self._number] = self
+        self._group_numbers = [next(_numbers) for _ in self.groups]
+        _groups.update(zip(self._group_numbers, self.groups, strict=True))
 
-    def runner(self) -> Run:
-        """Itself; or for a lone kernel, the same with less of Python."""
-        if len(self._calls) != 1:
-            return self
-        number, inputs, shifted, _ = self._calls[0]
-        if shifted or inputs == [-1] or len(self._outputs) != len(self.groups[0].results):
-            return self
-        order = [slot - min(self._outputs) for slot in self._outputs]
-
-        def run(tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
-            results = target.run(number, [tensors[slot] for slot in inputs], floats)
-            return results if len(self._outputs) == 1 else [results[index] for index in order]
-
-        return run
-
-    def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float] = ()) -> list[Tensor]:
-        values: list = [*tensors]  # type: ignore[type-arg]
-        for number, inputs, shifted, released in self._calls:
-            arguments = [values[slot] if slot >= 0 else tensors[0] for slot in inputs]
-            for index, node in shifted:
-                arguments[index] = strided_view(node, arguments[index])
-            values += target.run(number, arguments, floats)
-            for slot in released:
-                values[slot] = None
-        return [values[slot] for slot in self._outputs]
+    def __call__(
+        self, tensors: Sequence[Tensor], floats: Sequence[float] = (), ints: Sequence[int] = ()
+    ) -> list[Tensor]:
+        return target.run(self._number, tensors, floats, ints) if self.groups else []
 
     def plan(self, plan: Plan, inputs: Sequence[TensorMeta], outputs: Sequence[TensorMeta]) -> None:
-        """All in one plan, for an operator that has allocated its outputs. It has no product."""
-        given, metas = dict(zip(self._outputs, outputs, strict=True)), list(inputs)
-        for group, call in zip(self.groups, self._calls, strict=True):
-            slots = enumerate(group.results, len(metas))
-            results = [given.get(i) or plan.allocate(n.shape, n.dtype, n.strides) for i, n in slots]
-            group.plan(plan, (), [metas[slot] for slot in call.inputs if slot >= 0], results)
-            metas += results
+        """Plans a graph without matmuls for an operator that has allocated its own outputs."""
+        metas = dict(zip([*self._inputs, *self._outputs], [*inputs, *outputs], strict=True))
+        for group in self.groups:
+            for node in group.results:
+                metas[node] = metas.get(node) or plan.allocate(node.shape, node.dtype, node.strides)
+            buffers = [metas[node] for node in group.buffers]
+            group.plan(plan, (), buffers, [metas[node] for node in group.results])
+
+    def _plan_with_fallbacks(
+        self, plan: Plan, inputs: Sequence[TensorMeta], floats: list[CallFloat], ints: list[CallInt]
+    ) -> list[TensorMeta]:
+        metas = dict(zip(self._inputs, inputs, strict=True))
+        for number, group in zip(self._group_numbers, self.groups, strict=True):
+            operands = [_operand(plan, node, metas[node.base]) for node in group.operands]
+            buffers = [metas[node] for node in group.buffers]
+            plan.label, first_step = group.label, len(plan.steps)
+            try:
+                results = plan_group(plan, group, operands, buffers)
+            except Unsupported as why:
+                del plan.steps[first_step:]
+                results = [
+                    plan.new_tensor(node.shape, node.dtype, node.strides) for node in group.results
+                ]
+                # A group that reads nothing still needs a tensor, to know its device.
+                tensors = [*operands, *buffers] or [inputs[0]]
+                plan.call_aten(_aten, (number, tensors, floats, ints), results, why)
+            metas.update(zip(group.results, results, strict=True))
+        return [metas[node] for node in self._outputs]
 
 
 def strided_view(node: Node, base: Tensor) -> Tensor:
     return base.as_strided(node.shape, node.strides, base.storage_offset() + node.offset)
 
 
-def plan_group(
-    plan: Plan, number: int, tensors: Sequence[TensorMeta], floats: object
+def plan_schedule(
+    plan: Plan, number: int, tensors: Sequence[TensorMeta], floats: Sized, ints: Sized
 ) -> list[TensorMeta]:
-    group = _groups[number]
-    operands, buffers = tensors[: len(group.operands)], tensors[len(group.operands) :]
-    buffers = buffers[: len(group.buffers)]
+    """Plans a call of mps_ops::_fused. A group that has no kernel becomes a CallAten."""
+    call_floats = [CallFloat(position) for position in range(len(floats))]
+    call_ints = [CallInt(position) for position in range(len(ints))]
+    return _schedules[number]._plan_with_fallbacks(plan, tensors, call_floats, call_ints)
+
+
+def _operand(plan: Plan, node: Node, base: TensorMeta) -> TensorMeta:
+    return plan.view(base, node.shape, node.strides, node.offset) if node.offset else base
+
+
+def plan_group(
+    plan: Plan, group: Group, operands: Sequence[TensorMeta], buffers: Sequence[TensorMeta]
+) -> list[TensorMeta]:
     for node, meta in zip(group.buffers, buffers, strict=True):
         if node.shape != meta.shape or not layouts.same_layout(
             node.shape, node.strides, meta.strides
         ):
             raise Unsupported(f"a tensor of shape {node.shape} has changed its layout")
-    results = [plan.allocate(each.shape, each.dtype, each.strides) for each in group.results]
+    results = [plan.allocate(node.shape, node.dtype, node.strides) for node in group.results]
     group.plan(plan, operands, buffers, results)
     return results
 
 
 @private_torch.hidden_from_dynamo
-def run_on_aten(number: int, tensors: list[Tensor], floats: Sequence[float]) -> list[Tensor]:
-    """As from the kernel, each result is a tensor of its own, with exactly its node's strides."""
+def run_on_aten(
+    number: int, tensors: list[Tensor], floats: Sequence[float], ints: Sequence[int]
+) -> list[Tensor]:
+    """Runs one group. Each result is a tensor of its own, with exactly its node's strides."""
     group, device = _groups[number], tensors[0].device
     with _without_autocast(), private_torch.below_autograd():
         if group.product:
@@ -137,12 +136,13 @@ def run_on_aten(number: int, tensors: list[Tensor], floats: Sequence[float]) -> 
 def _product_on_aten(
     group: Group, product: nodes.Product, tensors: list[Tensor], floats: Sequence[float]
 ) -> list[Tensor]:
-    """Its epilogue is still fused, in a kernel of its own."""
+    """The epilogue is still fused, in a kernel of its own."""
     pairs = zip(product.sources, tensors, strict=False)
     result = aten.product(
         product, *(each.as_strided(node.shape, node.strides) for node, each in pairs)
     )
-    if layouts.same_layout(product.shape, product.strides, result.stride()):
+    is_laid_out = layouts.same_layout(product.shape, product.strides, result.stride())
+    if is_laid_out and not result.storage_offset():
         result = result.as_strided(product.shape, product.strides)  # along axes of size 1 too
     else:
         result = aten.blank_for(product, result.device).copy_(result)
@@ -157,27 +157,27 @@ def _product_on_aten(
     return [result if each is product else next(rest) for each in group.results]
 
 
-_SIGNATURE = "(int group, Tensor[] tensors, float[] floats) -> Tensor[]"
-_fused, _aten = (dispatch.define(f"{name}{_SIGNATURE}") for name in ("_fused", "_stock_fused"))
-dispatch.implement(_fused, plan_group, label=lambda number, *_: _groups[number].label, aten=_aten)
+_SIGNATURE = "(int number, Tensor[] tensors, float[] floats, int[] ints) -> Tensor[]"
+_aten = dispatch.define_fallback(f"_aten_group{_SIGNATURE}", run_on_aten)
+_fused = dispatch.define(f"_fused{_SIGNATURE}")
+dispatch.implement(_fused, plan_schedule, label="fuse", runtime_ints=["ints"])
 _library = torch.library.Library("mps_ops", "FRAGMENT")
-_library.impl(_aten, run_on_aten, "CompositeImplicitAutograd")
-_library.impl(_fused, torch.library.fallthrough_kernel, "Autograd")  # see fusion/compiled.py
+_library.impl(_fused, torch.library.fallthrough_kernel, "Autograd")  # see compiler/compiled.py
 
 
 @dataclass
 class Target:
-    """Where groups run. Benchmarks point it at an NVIDIA GPU, or at the meta device."""
+    """Says where schedules run. Benchmarks point it at an NVIDIA GPU, or at the meta device."""
 
     device_type: str
-    run: RunGroup
+    run: RunSchedule
 
 
 target = Target("mps", private_torch.bare_call(_fused))
 
 
 @contextlib.contextmanager
-def retargeted(device_type: str, run: RunGroup) -> Iterator[None]:
+def retargeted(device_type: str, run: RunSchedule) -> Iterator[None]:
     before = target.device_type, target.run
     target.device_type, target.run = device_type, run
     try:

@@ -17,8 +17,9 @@ from mps_ops.families.gemm.epilogue import epilogue_buffers
 from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
 from mps_ops.families.gemm.geometry import MatrixStrides, layout_and_pitch
 from mps_ops.families.gemm.problem import VECTOR_BYTES, Epilogue, OperandLayout
-from mps_ops.runtime.plan import Plan, ProgramParams
-from mps_ops.runtime.tensor_meta import LARGEST_ALIGNMENT, TensorMeta, dense_strides
+from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.runtime_values import ProgramParams
+from mps_ops.runtime.tensor_meta import LARGEST_ALIGNMENT_BYTES, TensorMeta, dense_strides
 
 FEW_CHANNELS = 4  # so few are gathered one by one in any layout
 
@@ -221,4 +222,6 @@ def lies_in_vectors(tensor: TensorMeta, width: int) -> bool:
 
 
 def as_if_copied(tensor: TensorMeta) -> TensorMeta:
-    return tensor._replace(strides=dense_strides(tensor.shape), alignment=LARGEST_ALIGNMENT)
+    return tensor._replace(
+        strides=dense_strides(tensor.shape), alignment_bytes=LARGEST_ALIGNMENT_BYTES
+    )

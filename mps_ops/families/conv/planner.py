@@ -23,7 +23,7 @@ from mps_ops.runtime import aten_bugs
 from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.tensor_meta import (
-    LARGEST_ALIGNMENT,
+    LARGEST_ALIGNMENT_BYTES,
     TensorMeta,
     dense_strides,
     is_channels_last,
@@ -84,5 +84,7 @@ def problem_of(call: ConvArgs) -> ConvProblem:
     shape = call.result_shape()
     require_metal_type(call.source.dtype)
     strides = dense_strides(shape, call.result_is_channels_last())
-    out = call.source._replace(shape=shape, strides=strides, alignment=LARGEST_ALIGNMENT)
+    out = call.source._replace(
+        shape=shape, strides=strides, alignment_bytes=LARGEST_ALIGNMENT_BYTES
+    )
     return read_conv(Conv.of(call, out))[0]

@@ -24,7 +24,8 @@ from mps_ops.families.gemm.kernels import GemmKernel
 from mps_ops.families.gemm.problem import Epilogue, OperandLayout
 from mps_ops.families.loops.copy import dense_copy
 from mps_ops.runtime.integers import cdiv, round_up
-from mps_ops.runtime.plan import Plan, ProgramParams, SelfTest
+from mps_ops.runtime.plan import Plan, SelfTest
+from mps_ops.runtime.runtime_values import ProgramParams
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 _THREADS = 128

@@ -9,7 +9,7 @@ from mps_ops.codegen import program_text
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
 from mps_ops.families.activations import ACTIVATIONS
 from mps_ops.families.gemm.problem import Epilogue
-from mps_ops.runtime.plan import ProgramParams
+from mps_ops.runtime.runtime_values import ProgramParams
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 

@@ -11,7 +11,8 @@ from mps_ops.codegen.program import Program, Spread
 from mps_ops.families.loops.binding import Binding
 from mps_ops.families.loops.judge import Judge
 from mps_ops.families.loops.self_test import ProgramSample
-from mps_ops.runtime.plan import Plan, ProgramParams, SelfTest
+from mps_ops.runtime.plan import Plan, SelfTest
+from mps_ops.runtime.runtime_values import ProgramParams
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 

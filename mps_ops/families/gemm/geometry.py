@@ -10,7 +10,7 @@ from mps_ops.families.axes import Axis, merge_axes, require_few_axes
 from mps_ops.families.gemm.epilogue import epilogue_buffers
 from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
 from mps_ops.families.gemm.problem import VECTOR_BYTES, Epilogue, GemmProblem, OperandLayout
-from mps_ops.runtime.plan import ProgramParams
+from mps_ops.runtime.runtime_values import ProgramParams
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 _PARAMS_FILE = "gemm/params.h"

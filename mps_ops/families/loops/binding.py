@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mps_ops.codegen import parameters
 from mps_ops.codegen.program import Program
-from mps_ops.runtime.plan import CallFloat, ProgramParams
+from mps_ops.runtime.runtime_values import CallFloat, Patch, ProgramParams, RuntimeInt
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 Number = float | CallFloat
@@ -20,6 +20,8 @@ class Address(NamedTuple):
     start: int
     strides: tuple[int, ...]
     limit: int = 0  # of a guard
+    moves_with: RuntimeInt | None = None  # each unit of it adds `pitch` to the start
+    pitch: int = 0
 
 
 class Binding(NamedTuple):
@@ -38,7 +40,14 @@ class Binding(NamedTuple):
             if isinstance(scalar, CallFloat):
                 floats.append((scalar.position, len(packed)))
             packed += _as_float32(0.0 if isinstance(scalar, CallFloat) else scalar)
-        return [*self.buffers, ProgramParams(packed, tuple(floats))]
+        # The start is the first field of every struct Access.
+        size = len(parameters.pack(file, "Access"))
+        patches = tuple(
+            Patch(address.moves_with, index * size, address.pitch, address.start)
+            for index, address in enumerate(self.addresses)
+            if address.moves_with
+        )
+        return [*self.buffers, ProgramParams(packed, tuple(floats), patches)]
 
 
 def _as_float32(value: float) -> bytes:

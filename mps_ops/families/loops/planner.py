@@ -115,9 +115,13 @@ class LoopKernel(Kernel):
             slices=parameters.divisor(slices),
             sizes=tuple(map(parameters.divisor, loop.sizes)),
         )
+        accesses = [
+            {"start": at.start, "limit": at.limit, "strides": at.strides}
+            for at in binding.addresses
+        ]
         plan.launch(
             self,
-            binding.arguments(_FILE, [each._asdict() for each in binding.addresses]),
+            binding.arguments(_FILE, accesses),
             packed,
             groups=(cdiv(threads, group_size), 1, 1),
             group_size=group_size,
@@ -133,9 +137,8 @@ class LoopKernel(Kernel):
                 return True
             alignment = VEC4 if buffer is None else binding.buffers[buffer].alignment
             inner, *outer = address.strides
-            return (
-                inner == 1 and math.gcd(alignment, address.start, address.limit, *outer) % VEC4 == 0
-            )
+            offsets = address.start, address.limit, address.pitch, *outer
+            return inner == 1 and math.gcd(alignment, *offsets) % VEC4 == 0
 
         return loop.sizes[0] % VEC4 == 0 and all(map(allows, range(2**8), binding.addresses))
 

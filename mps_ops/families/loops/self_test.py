@@ -53,7 +53,7 @@ class ProgramSample:
                 self.leaves[index] = self._leaf(op, int(detail), shape)
 
     def _leaf(self, op: str, access: int, shape: Sequence[int]) -> Tensor:
-        start, strides, _ = self.addresses[access]
+        start, strides = self.addresses[access][:2]
         shape = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         offsets = torch.arange(start, start + span).as_strided(shape, strides)
