@@ -251,5 +251,5 @@ def test_every_trial_notices_slightly_wrong_numbers(family, simulate, monkeypatc
         problem.inputs[0].mul_(1.01)
         return problem
 
-    monkeypatch.setattr(type(kernel), "trial", with_one_input_off)
+    monkeypatch.setattr(type(kernel), "self_test", with_one_input_off)
     assert "values are off" in kernels.run_self_test(kernel)
