@@ -1,4 +1,4 @@
-"""A recorded call of a PyTorch function, and whether the engine can take it."""
+"""A recorded call of a PyTorch function, and whether the compiler can take it."""
 
 import enum
 import inspect
@@ -67,18 +67,28 @@ class Call(NamedTuple):
             or (True in self.args[1:] and "inplace" in inspect.signature(rule.lower).parameters)
         ):
             return True
+        if self._operator and private_torch.writes_operands(self._operator):
+            return True
+        # No schema tells of the writes that follow.
         if name == "embedding":  # it renormalises its weight if it has a max_norm
             return bool(self.kwargs.get("max_norm") or any(self.args[3:4]))
         is_spelt_so = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
         has_flag = self.kwargs.get("inplace") or self.kwargs.get("out") is not None
-        is_known_to = self.function in _CHANGING_OPERATORS or any(
-            each in name for each in _CHANGE_SILENTLY
-        )
+        is_silent = any(part in name for part in _CHANGE_SILENTLY)
+        is_known_to = is_silent or self.function in _CHANGING_OPERATORS
         return bool(is_spelt_so or has_flag or is_known_to or name.startswith("__i"))
 
     @property
+    def _operator(self) -> private_torch.OpOverload | private_torch.OpOverloadPacket | None:
+        """The function if it is an operator, or else ATen's operator of the same name."""
+        for found in self.function, getattr(torch.ops.aten, self.name, None):
+            if isinstance(found, private_torch.OpOverload | private_torch.OpOverloadPacket):
+                return found
+        return None
+
+    @property
     def only_computes(self) -> bool:
-        """torch's public functions do, but for those that say that they work in place."""
+        """Whether it is one of torch's public functions, and changes no tensor."""
         module = getattr(self.function, "__module__", None) or "torch"
         is_public = module in _PUBLIC_MODULES and not self.name.startswith("_")
         return is_public and not self.may_change_tensors
@@ -101,14 +111,17 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", function)).removesuffix(".default")
 
 
-def is_ours(value: Any) -> bool:
+def is_ours(value: object) -> bool:
     return isinstance(value, Tensor) and value.device.type == target.device_type
 
 
 def node_for(
-    tensor: Tensor, float_position: int = 0, shape: Any = None, strides: Any = None
+    tensor: Tensor,
+    float_position: int = 0,
+    shape: Sequence[int] | None = None,
+    strides: Sequence[int] = (),
 ) -> Input | Scalar:
-    """A CPU tensor of no axes joins the call's floats."""
+    """Returns the tensor's node. A CPU tensor with no axes becomes one of the call's floats."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         raise Unfusable("a tensor is sparse, nested or lazily negated")
     if is_ours(tensor):
@@ -123,9 +136,9 @@ def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("mps") if torch.is_autocast_enabled("mps") else None
 
 
-def traced_sizes(numbers: Sequence[Any]) -> tuple[int, ...]:
-    """As they were in the call that Dynamo traced."""
-    hints = [each if isinstance(each, int) else private_torch.hint_of(each) for each in numbers]
+def traced_sizes(numbers: Sequence[int | torch.SymInt | torch.SymBool]) -> tuple[int, ...]:
+    """Returns the values that the numbers had in the call that Dynamo traced."""
+    hints = [size if isinstance(size, int) else private_torch.hint_of(size) for size in numbers]
     if None in hints:
         raise Unfusable("a size depends on data")
-    return tuple(each or 0 for each in hints)
+    return tuple(hint or 0 for hint in hints)

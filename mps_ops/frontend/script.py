@@ -1,4 +1,4 @@
-"""A whole function: regions, with ATen calls between them."""
+"""Runs a whole function as fused regions, with ATen calls between them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Script:
         self, inputs: Sequence[Ref], calls: Sequence[Call], outputs: Sequence[Ref], options: Options
     ) -> None:
         self._inputs, self._outputs = inputs, outputs
-        # From the end, so that we know what is still to be read.
+        # We go from the end, so that we know what is still to be read.
         self._steps: list[tuple[Call | _Fused, list[Ref]]] = []
         live = set(outputs)
         for run in reversed(_in_runs(calls)):
@@ -31,34 +31,33 @@ class Script:
 
     @property
     def aten_calls(self) -> list[Call]:
-        return [
-            each for each, _ in self._steps if isinstance(each, Call) and each.role is Role.ATEN
-        ]
+        calls = (step for step, _ in self._steps if isinstance(step, Call))
+        return [call for call in calls if call.role is Role.ATEN]
 
-    def runner_for(self, values: Sequence[Any]) -> Runner:
-        """For all arguments of the same signature. A lone region's own saves a second look."""
+    def runner_for(self, values: Sequence[object]) -> Runner:
+        """Returns a runner for arguments of this signature. A lone region's saves a lookup."""
         step = self._steps[0][0] if len(self._steps) == 1 else None
         if not isinstance(step, _Fused) or step.results != list(self._outputs):
             return self
-        places = [self._inputs.index(each) for each in step.reads]
+        places = [self._inputs.index(ref) for ref in step.reads]
         runner = step.region.cached_runner([values[place] for place in places])
         if places == list(range(len(values))):
             return runner
         return lambda values: runner([values[place] for place in places])
 
-    def __call__(self, values: Sequence[Any]) -> list[Any]:
+    def __call__(self, values: Sequence[object]) -> list[Any]:
         known = {ref.slot: value for ref, value in zip(self._inputs, values, strict=True)}
         for step, dead in self._steps:
             _run(step, known)
             for ref in dead:
                 del known[ref.slot]
-        return [known[each.slot] for each in self._outputs]
+        return [known[ref.slot] for ref in self._outputs]
 
 
-def _run(step: Call | _Fused, known: dict[int, Any]) -> None:
+def _run(step: Call | _Fused, known: dict[int, object]) -> None:
     if isinstance(step, _Fused):
-        results = step.region(*[known[each.slot] for each in step.reads])
-        known.update(zip([each.slot for each in step.results], results, strict=True))
+        results = step.region(*[known[ref.slot] for ref in step.reads])
+        known.update(zip([ref.slot for ref in step.results], results, strict=True))
         return
     if step.reason is not None:
         tracing.report_fallback(step.name, step.reason)
@@ -78,7 +77,7 @@ def _in_runs(calls: Sequence[Call]) -> list[Call | list[Call]]:
         may_pass = call.role is Role.PYTHON or (
             not reads_the_run
             and call.only_computes
-            and not any(each.may_change_tensors for each in run.values())
+            and not any(earlier.may_change_tensors for earlier in run.values())
         )
         if run and not may_pass:
             steps.append(list(run.values()))
@@ -88,9 +87,9 @@ def _in_runs(calls: Sequence[Call]) -> list[Call | list[Call]]:
 
 
 def _fused(calls: list[Call], live: set[Ref], outputs: Sequence[Ref], options: Options) -> _Fused:
-    made = [each.result for each in calls]
+    made = [call.result for call in calls]
     own = set(made)
-    reads = sorted({ref for each in calls for ref in each.reads} - own, key=lambda ref: ref.slot)
-    # In the function's own order, so that a lone region can stand for it.
-    results = [each for each in dict.fromkeys([*outputs, *made]) if each in own and each in live]
+    reads = sorted({ref for call in calls for ref in call.reads} - own, key=lambda ref: ref.slot)
+    # These are in the function's own order, so that a lone region can stand for it.
+    results = [ref for ref in dict.fromkeys([*outputs, *made]) if ref in own and ref in live]
     return _Fused(Region.of(reads, calls, results, options), reads, results)

@@ -9,7 +9,7 @@ from mps_ops.families.conv.planner import plan_conv
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.conv.reference import reference
 from mps_ops.ops import conv_gradients
-from mps_ops.ops.operator import Operator
+from mps_ops.ops.operator import LOWER_PRECISION, Operator
 from mps_ops.runtime import private_torch
 
 
@@ -29,7 +29,7 @@ def _register(
         reference=lambda *args: picked(reference(read(*args))),
         planner=lambda plan, *args: plan_conv(plan, read(*args[results:]), *args[:results]),
         differentiable=lambda *args: picked(conv_gradients.record(read(*args))),
-        autocasts=True,
+        autocast=LOWER_PRECISION,
     ).register()
 
 

@@ -12,7 +12,7 @@ from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.planner import plan_gemm
 from mps_ops.families.gemm.reference import multiply_rows
 from mps_ops.ops.activation_grad import grad_before_activation
-from mps_ops.ops.operator import Operator
+from mps_ops.ops.operator import LOWER_PRECISION, Operator
 from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
 from mps_ops.runtime import private_torch
@@ -146,7 +146,7 @@ def _register(name: str, *, prefer_aten_until_tuned: bool) -> private_torch.OpOv
         reference=lambda *args: _reference(*args)[0],
         planner=planner,
         differentiable=lambda *args: _Linear.apply(*args, prefer_aten_until_tuned)[0],
-        autocasts=True,
+        autocast=LOWER_PRECISION,
     ).register()
 
 

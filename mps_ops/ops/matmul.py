@@ -10,7 +10,7 @@ from torch import Tensor
 from mps_ops.families.checks import Operand, require_alike
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.planner import plan_gemm
-from mps_ops.ops.operator import Operator
+from mps_ops.ops.operator import LOWER_PRECISION, Operator
 from mps_ops.ops.outer_sum import outer_sum
 from mps_ops.ops.sum import sum_to_shape
 from mps_ops.runtime import private_torch
@@ -86,5 +86,5 @@ matmul = Operator(
     reference=torch.matmul,
     planner=lambda plan, *args: plan_gemm(plan, _as_gemm(*args)),
     differentiable=_Matmul.apply,
-    autocasts=True,
+    autocast=LOWER_PRECISION,
 ).register()

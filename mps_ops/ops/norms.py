@@ -144,7 +144,7 @@ def _register(schema: str, read: Callable[..., Norm]) -> private_torch.OpOverloa
         reference=lambda *args: read(*args).reference(),
         planner=lambda plan, out, *args: _plan_forward(plan, out, read(*args)),
         differentiable=differentiable,
-        autocasts_like=name,
+        autocast=name,
     )
     op = operator.register()
     lowers_operators(op)(lambda context, *args, **named: read(*args, **named).lowered())

@@ -1,26 +1,32 @@
 """Registers an operator with every part of torch's dispatcher."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mps_ops.codegen.assembly import METAL_TYPES
-from mps_ops.families.checks import require_metal_type
+from mps_ops.families.checks import Operand, require_metal_type
 from mps_ops.registry.selection import PLANNERS
 from mps_ops.runtime import dispatch, private_torch, tracing
-from mps_ops.runtime.plan import Plan, Unsupported, require_small_indices
+from mps_ops.runtime.plan import Plan, Unsupported, mapped, require_small_indices
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 OPERATORS: dict[str, "Operator"] = {}
+LOWER_PRECISION = "lower precision"  # the autocast policy of matmuls and convolutions
+
+Results = Tensor | tuple[Tensor, ...] | None
+Implementation = Callable[..., Results]
 
 _library = torch.library.Library("mps_ops", "FRAGMENT")
 
 
 @dataclass(frozen=True)
 class Operator:
-    """Results are dense, whichever kernel computes them."""
+    """Declares one operator. Its results are dense, whichever kernel computes them."""
 
     schema: str
     label: str  # its name in traces and errors
@@ -28,18 +34,36 @@ class Operator:
     reference: Callable[..., Any]  # in ATen
     planner: Callable[..., None]  # (plan, *results, *arguments)
     differentiable: Callable[..., Any]  # the call, recorded for autograd
-    autocasts: bool = False
-    autocasts_like: str | None = None  # an ATen operator, which autocast may run in float32
-    dtypes: Callable[..., Sequence[torch.dtype]] | None = None  # by default, the first argument's
+    # This is LOWER_PRECISION, or the name of an ATen operator that autocast may run in float32.
+    autocast: str | None = None
+    # The kernels take these dtypes, by argument name. By default, the first tensor is floating.
+    input_dtypes: Mapping[str, Container[torch.dtype]] = field(default_factory=dict)
+    # These ints stay out of the plan's key. Each function maps the arguments to inclusive bounds.
+    runtime_ints: Mapping[str, Callable[..., tuple[int, int]]] = field(default_factory=dict)
+    dtypes: Callable[..., Sequence[torch.dtype]] | None = None  # by default, the first tensor's
     channels_last: Callable[..., bool] = lambda *args: False  # whether the results are
+
+    @functools.cached_property
+    def mutates(self) -> list[int]:
+        """The positions of the arguments that the schema marks as `Tensor(a!)`."""
+        return private_torch.written_arguments(self._op)
+
+    @functools.cached_property
+    def _op(self) -> private_torch.OpOverload:
+        return dispatch.define(self.schema)
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        arguments = private_torch.arguments_of(self._op)
+        return {argument.name: position for position, argument in enumerate(arguments)}
 
     def register(self) -> private_torch.OpOverload:
         OPERATORS[self.schema.partition("(")[0]] = self
         PLANNERS[self.schema.partition("(")[0]] = self.plan
-        op = dispatch.define(self.schema)
+        op = self._op
         defaults = private_torch.argument_defaults(op)
 
-        def with_defaults(kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def with_defaults(kernel: Implementation) -> Implementation:
             """The dispatcher drops trailing arguments that equal their defaults."""
             return private_torch.hidden_from_dynamo(
                 lambda *args: kernel(*args, *defaults[len(args) :])
@@ -48,7 +72,9 @@ class Operator:
         fallback = dispatch.define_fallback(
             f"_aten_{self.schema}", with_defaults(_untracked(self._dense_reference))
         )
-        dispatch.implement(op, self.plan, label=self.label, fallback=fallback)
+        dispatch.implement(
+            op, self.plan, label=self.label, fallback=fallback, runtime_ints=self.runtime_ints
+        )
         off_mps = _untracked(self._aten_kernel("the tensors are not strided"))  # or CPU or CUDA
         _library.impl(op, with_defaults(off_mps), "CompositeExplicitAutograd")
         batched = self._aten_kernel("torch.vmap is active")
@@ -57,48 +83,80 @@ class Operator:
         # torch.library's register_autograd would make jvp return zeros, and register_autocast
         # would pin one dtype.
         _library.impl(op, with_defaults(self._autograd_kernel(op)), "Autograd")
-        for device in ("mps", "cpu", "cuda") if self.autocasts or self.autocasts_like else ():
+        if self.mutates:
+            _library.impl(op, with_defaults(self._versioning_kernel), "ADInplaceOrView")
+        for device in ("mps", "cpu", "cuda") if self.autocast else ():
             key = f"Autocast{device.upper()}"
-            if self.autocasts or self.autocasts_like in private_torch.names_under_autocast(key):
-                _library.impl(op, _autocast_kernel(op, device, key, widens=not self.autocasts), key)
+            if (
+                self.autocast == LOWER_PRECISION
+                or self.autocast in private_torch.names_under_autocast(key)
+            ):
+                _library.impl(op, self._autocast_kernel(device, key), key)
         return op
 
-    def plan(self, plan: Plan, *args: Any) -> list[TensorMeta]:
+    def plan(self, plan: Plan, *args: object) -> list[TensorMeta]:
         layouts = self._layouts(args)
-        require_metal_type(args[0].dtype)
+        self._require_dtypes(args)
         if unsupported_reason := plan.device.unsupported_reason():
             raise Unsupported(unsupported_reason)
-        results = [plan.allocate(*each) for each in layouts]
-        if any(each.numel for each in results):
-            require_small_indices(
-                *results, *(each for each in args if isinstance(each, TensorMeta))
+        written = _tensors_in([args[position] for position in self.mutates])
+        if any(tensor.may_repeat_elements for tensor in written):
+            raise Unsupported("it writes to a tensor whose elements may share memory")
+        arguments: list[Any] = list(args)
+        for name, bounds in self.runtime_ints.items():
+            position = self._positions[name]
+            arguments[position] = plan.bounded(
+                arguments[position], *bounds(*args), f"{self.label}: {name}"
             )
-            self.planner(plan, *results, *args)
+        results = [plan.allocate(*layout) for layout in layouts]
+        if any(tensor.numel for tensor in (*results, *written)):
+            require_small_indices(*results, *_tensors_in(args))
+            self.planner(plan, *results, *arguments)
         return results
 
-    def fall_back(self, reason: str, *args: Any) -> Any:
+    def _require_dtypes(self, args: Sequence[object]) -> None:
+        if not self.input_dtypes:
+            require_metal_type(_first_tensor(args).dtype)
+        for name, dtypes in self.input_dtypes.items():
+            for tensor in _tensors_in([args[self._positions[name]]]):
+                if tensor.dtype not in dtypes:
+                    raise Unsupported(f"we have no kernel for {name} in {tensor.dtype}")
+
+    def _check_bounds(self, args: Sequence[Any]) -> None:
+        """Does for the reference what csrc/replay.cpp does for a plan."""
+        for name, bounds in self.runtime_ints.items():
+            low, high = bounds(*args)
+            if not low <= (value := args[self._positions[name]]) <= high:
+                raise RuntimeError(
+                    f"{self.label}: {name} must be from {low} to {high}, but is {value}"
+                )
+
+    def fall_back(self, reason: str, *args: object) -> Any:
         self.shapes(*args)
-        if args[0].is_mps:
+        if _first_tensor(args).is_mps:
             tracing.report_fallback(self.label, reason)
         return self._dense_reference(*args)
 
-    def _layouts(self, args: Sequence[Any]) -> list[tuple[Any, torch.dtype, tuple[int, ...]]]:
+    def _layouts(
+        self, args: Sequence[object]
+    ) -> list[tuple[Sequence[int], torch.dtype, tuple[int, ...]]]:
         shapes = self.shapes(*args)
-        dtypes = self.dtypes(*args) if self.dtypes else [args[0].dtype] * len(shapes)
+        dtypes = self.dtypes(*args) if self.dtypes else [_first_tensor(args).dtype] * len(shapes)
         return [
             (shape, dtype, self._strides(shape, args))
             for shape, dtype in zip(shapes, dtypes, strict=True)
         ]
 
-    def _strides(self, shape: Sequence[int], args: Sequence[Any]) -> tuple[int, ...]:
-        """For the real kernel, the fake one and the fallback alike."""
+    def _strides(self, shape: Sequence[int], args: Sequence[object]) -> tuple[int, ...]:
+        """Returns a result's strides, for the real kernel, the fake one and the fallback alike."""
         return dense_strides(shape, len(shape) > 2 and self.channels_last(*args))
 
-    def _dense_reference(self, *args: Any) -> Any:
-        """As from the kernel, each result is a tensor of its own, and no view."""
+    def _dense_reference(self, *args: object) -> Results:
+        """Runs the reference. Like the kernel's, each result is a tensor of its own and no view."""
+        self._check_bounds(args)
         taken = list(args)
 
-        def laid_out(result: torch.Tensor) -> torch.Tensor:
+        def laid_out(result: Tensor) -> Tensor:
             if result.layout != torch.strided:
                 return result
             strides = self._strides(result.shape, args)
@@ -109,26 +167,38 @@ class Operator:
             return result
 
         results = self.reference(*args)
+        if results is None:
+            return None
         return tuple(map(laid_out, results)) if isinstance(results, tuple) else laid_out(results)
 
-    def _aten_kernel(self, reason: str) -> Callable[..., Any]:
+    def _aten_kernel(self, reason: str) -> Implementation:
         return lambda *args: self.fall_back(reason, *args)
 
-    def _fake(self, *args: Any) -> Any:
+    def _fake(self, *args: object) -> Results:
         results = tuple(
-            args[0].new_empty_strided(shape, strides, dtype=dtype)
+            _first_tensor(args).new_empty_strided(shape, strides, dtype=dtype)
             for shape, dtype, strides in self._layouts(args)
         )
-        return results if len(results) > 1 else results[0]
+        return results[0] if len(results) == 1 else results or None
 
-    def _autograd_kernel(self, op: private_torch.OpOverload) -> Callable[..., Any]:
-        call = private_torch.bare_call(op)
+    def _versioning_kernel(self, *args: object) -> Results:
+        """Counts each write, so that autograd notices if a tensor that it saved has changed."""
+        with private_torch.below_autograd():
+            results: Results = self._op(*args)
+        written = _tensors_in([args[position] for position in self.mutates])
+        torch.autograd.graph.increment_version(
+            [tensor for tensor in written if not tensor.is_inference()]
+        )
+        return results
 
-        def kernel(*args: Any) -> Any:
+    def _autograd_kernel(self, op: private_torch.OpOverload) -> Implementation:
+        call = self._versioning_kernel if self.mutates else private_torch.bare_call(op)
+
+        def kernel(*args: object) -> Any:
             if private_torch.transform_is_active():
                 return self.fall_back("torch.func or forward-mode AD is active", *args)
             if torch.is_grad_enabled() and private_torch.any_requires_grad(*args):
-                if args[0].is_complex():
+                if _first_tensor(args).is_complex():
                     return self.fall_back("we have no complex gradients", *args)
                 self.shapes(*args)
                 return self.differentiable(*args)
@@ -137,31 +207,43 @@ class Operator:
 
         return kernel
 
+    def _autocast_kernel(self, device: str, key: str) -> Implementation:
+        without_autocast = private_torch.without_dispatch_key(key)
+        op, mutates, is_lowered = self._op, self.mutates, self.autocast == LOWER_PRECISION
+        allowed = {self._positions[name]: dtypes for name, dtypes in self.input_dtypes.items()}
 
-def _untracked(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """ATen often returns a view of a temporary. Untracked, that is a plain tensor."""
+        def cast(position: int, value: object) -> object:
+            # A write to a converted copy would be lost.
+            if not isinstance(value, Tensor) or value.device.type != device or position in mutates:
+                return value
+            dtype = torch.get_autocast_dtype(device) if is_lowered else torch.float32
+            is_cast = value.dtype in METAL_TYPES and dtype in allowed.get(position, METAL_TYPES)
+            return value.to(dtype) if is_cast else value
 
-    def run(*args: Any) -> Any:
+        @private_torch.hidden_from_dynamo
+        def kernel(*args: object) -> Any:
+            with without_autocast():
+                return op(*map(cast, range(len(args)), args))
+
+        return kernel
+
+
+def _tensors_in(args: Sequence[object]) -> list[Any]:
+    """Returns the real, fake or planned tensors among the arguments, and in their lists."""
+    found: list[object] = []
+    mapped(found.append, args)
+    return [value for value in found if isinstance(value, Operand)]
+
+
+def _first_tensor(args: Sequence[object]) -> Any:
+    return args[0] if isinstance(args[0], Operand) else _tensors_in(args)[0]
+
+
+def _untracked(kernel: Implementation) -> Implementation:
+    """ATen often returns a view of a temporary. Without tracking, that is a plain tensor."""
+
+    def run(*args: object) -> Results:
         with private_torch.below_autograd():
             return kernel(*args)
 
     return run
-
-
-def _autocast_kernel(
-    op: private_torch.OpOverload, device: str, key: str, widens: bool
-) -> Callable[..., Any]:
-    without_autocast = private_torch.without_dispatch_key(key)
-
-    def cast(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or value.device.type != device:
-            return value
-        dtype = torch.float32 if widens else torch.get_autocast_dtype(device)
-        return value.to(dtype) if value.dtype in METAL_TYPES else value
-
-    @private_torch.hidden_from_dynamo
-    def kernel(*args: Any) -> Any:
-        with without_autocast():
-            return op(*map(cast, args))
-
-    return kernel

@@ -103,6 +103,17 @@ def written_arguments(op: OpOverload) -> list[int]:
     return [index for index, alias in enumerate(aliases) if alias and alias.is_write]
 
 
+@functools.cache
+def writes_operands(op: OpOverload | OpOverloadPacket) -> bool:
+    """Says whether a schema of the operator writes to a tensor, other than through `out=`."""
+    if isinstance(op, OpOverloadPacket):
+        return any(writes_operands(getattr(op, name)) for name in op.overloads())
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False  # it is one of TorchScript's, such as the sort of a list
+    written = (op._schema.arguments[position] for position in written_arguments(op))
+    return any(not argument.is_out for argument in written)
+
+
 def result_count(op: OpOverload) -> int:
     return len(op._schema.returns)
 

@@ -46,6 +46,16 @@ class TensorMeta(NamedTuple):
         """The size in bytes, with each broadcast element counted once."""
         return min(self.numel, self.span) * self.dtype.itemsize
 
+    @property
+    def may_repeat_elements(self) -> bool:
+        """Whether two indices may name one element, as they do in an expanded tensor."""
+        span = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride < span:
+                return self.numel > 0
+            span += (size - 1) * stride
+        return False
+
     def transposed(self) -> "TensorMeta":
         *outer, rows, columns = self.shape
         *outer_strides, row_stride, column_stride = self.strides
