@@ -21,6 +21,7 @@ from mps_ops.frontend import bhwc
 from mps_ops.frontend.calls import Call, Ref, Role, is_ours, node_for, traced_sizes
 from mps_ops.frontend.script import Script
 from mps_ops.runtime import private_torch, settings
+from mps_ops.runtime.causes import Cause
 
 _PURE_MODULES = ("_operator", "operator", "math", "builtins")
 
@@ -86,8 +87,7 @@ def _call_of(
         function = module.get_submodule(function)
     elif node.op == "call_method":
         function = _method(function, examples[args[0]] if isinstance(args[0], Ref) else args[0])
-    call = Call(function, args, kwargs, refs[node])
-    return call._replace(role=_role_of(call, examples))
+    return _with_role(Call(function, args, kwargs, refs[node]), examples)
 
 
 def _with_transforms_on_aten(calls: Iterable[Call]) -> Iterator[Call]:
@@ -104,29 +104,30 @@ def _method(name: str, receiver: Any) -> Callable[..., Any]:
     return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
 
 
-def _role_of(call: Call, examples: dict[Ref, Any]) -> Role:
-    """What we do not fuse here is no fallback: attention, say, was never one of our operators."""
+def _with_role(call: Call, examples: dict[Ref, object]) -> Call:
+    """Decides who runs the call. Only a crash is a fallback: attention, say, was never ours."""
     arguments = mapped(Ref, examples.__getitem__, (call.args, call.kwargs))
     tensors = leaves(Tensor, arguments)
     if is_on_python_values(call.function, arguments[0], tensors):
-        is_pure = getattr(
-            call.function, "__module__", None
-        ) in _PURE_MODULES or call.name.startswith("sym_")
-        return Role.PYTHON if is_pure else Role.ATEN
+        module = getattr(call.function, "__module__", None)
+        is_pure = module in _PURE_MODULES or call.name.startswith("sym_")
+        return call._replace(role=Role.PYTHON if is_pure else Role.ATEN)
     if call.function not in RULES or not any(map(is_ours, tensors)):
-        return Role.ATEN
-    # Whether autocast is on there is known only at run time, and a product's dtypes may need it.
+        return call
+    # Whether autocast is on there is known only at run time, and a matmul's dtypes may need it.
     for autocast in None, torch.bfloat16:
         try:
             stand_ins = mapped(
                 (Tensor, torch.SymInt, torch.SymBool, torch.SymFloat), _stand_in, arguments
             )
             Lowering(Options(), autocast).call(call.function, *stand_ins)
-        except Unfusable:
-            continue
-        gives_tensors = leaves(Tensor, examples[call.result]) or call.may_change_tensors
-        return Role.FUSABLE if gives_tensors else Role.PYTHON
-    return Role.ATEN
+        except Unfusable as declined:
+            reason = str(declined) if declined.cause is Cause.INTERNAL_ERROR else None
+            call = call._replace(reason=reason, cause=declined.cause)
+        else:
+            gives_tensors = leaves(Tensor, examples[call.result]) or call.may_change_tensors
+            return call._replace(role=Role.FUSABLE if gives_tensors else Role.PYTHON, reason=None)
+    return call
 
 
 def _stand_in(value: Any) -> Any:

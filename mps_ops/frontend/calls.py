@@ -16,6 +16,7 @@ from mps_ops.compiler.lowering.rules import RULES
 from mps_ops.compiler.scheduling.schedule import target
 from mps_ops.compiler.trees import leaves, mapped
 from mps_ops.runtime import private_torch
+from mps_ops.runtime.causes import Cause
 
 _CHANGING_OPERATORS = {
     getattr(operator, f"i{name}")
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     result: Ref
     role: Role = Role.ATEN
     reason: str | None = None  # given if it is to show as a fallback
+    cause: Cause = Cause.NO_RULE
 
     @property
     def name(self) -> str:

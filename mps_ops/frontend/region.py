@@ -18,6 +18,7 @@ from mps_ops.frontend.calls import Call, Ref, autocast_dtype, is_ours, node_for
 from mps_ops.frontend.saving import saved_by_eager
 from mps_ops.runtime import private_torch, tracing
 from mps_ops.runtime.bounded import Bounded
+from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 SIGNATURES_KEPT = 256
@@ -88,18 +89,20 @@ class Region:
     def _new_runner(self, values: Sequence[Any]) -> Runner:
         try:
             return self._lower(values)
-        except Unfusable as unsupported_reason:
-            reason = str(unsupported_reason)
-            return lambda values: self.on_aten(values, reason)
+        except Unfusable as declined:
+            reason, cause = str(declined), declined.cause
+            return lambda values: self.on_aten(values, reason, cause)
 
-    def on_aten(self, values: Sequence[Any], reason: str) -> list[Any]:
-        """The report comes second, so that bad arguments get ATen's own error."""
+    def on_aten(
+        self, values: Sequence[Any], reason: str, cause: Cause = Cause.UNSUPPORTED
+    ) -> list[Any]:
+        """Runs the calls and only then reports, so that bad arguments get ATen's own error."""
         known = list(values)
         for call in self._calls:
             args, kwargs = call.arguments(known)
             known.append(call.function(*args, **kwargs))
         if any(map(is_ours, values)):
-            tracing.report_fallback("fuse", reason)
+            tracing.report_fallback("fuse", reason, cause)
         return [known[each.slot] for each in self._outputs]
 
     def _lower(self, values: Sequence[Any]) -> Runner:

@@ -59,10 +59,10 @@ def _run(step: Call | _Fused, known: dict[int, object]) -> None:
         results = step.region(*[known[ref.slot] for ref in step.reads])
         known.update(zip([ref.slot for ref in step.results], results, strict=True))
         return
-    if step.reason is not None:
-        tracing.report_fallback(step.name, step.reason)
     args, kwargs = step.arguments(known)
     known[step.result.slot] = step.function(*args, **kwargs)
+    if step.reason is not None:  # only now, so that bad arguments get ATen's own error
+        tracing.report_fallback(step.name, step.reason, step.cause)
 
 
 def _in_runs(calls: Sequence[Call]) -> list[Call | list[Call]]:

@@ -1,7 +1,9 @@
 """Reports each launch and fallback to trace(), MPS_OPS_DEBUG and MPS_OPS_STRICT."""
 
+import functools
 import pickle
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -86,9 +88,16 @@ def fallback_note(call: CallAten) -> bytes:
     return pickle.dumps(TracedFallback(call.label, call.reason, call.cause))
 
 
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"mps_ops has a bug, so stock PyTorch runs this call: {reason}", stacklevel=1)
+
+
 def report_fallback(op: str, reason: str, cause: Cause = Cause.UNSUPPORTED) -> None:
     if settings.is_strict():
         raise RuntimeError(f"{op}: MPS_OPS_STRICT forbids falling back to stock PyTorch: {reason}")
+    if cause is Cause.INTERNAL_ERROR:
+        _warn_once(reason)
     settings.debug(settings.LAUNCHES, f"{op} fell back to stock: {reason}")
     for record in _open_traces:
         record.fallbacks.append(TracedFallback(op, reason, cause))

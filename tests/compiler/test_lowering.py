@@ -4,6 +4,8 @@ Thousands of kernels would take too long, so groups are planned here, and then e
 fallback. The other tests execute them.
 """
 
+import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,13 +13,16 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mps_ops
-from mps_ops.compiler.lowering.rules import RULES
+from mps_ops.compiler.ir.nodes import Input, Unfusable, float_node
+from mps_ops.compiler.lowering import Lowering
+from mps_ops.compiler.lowering.rules import RULES, Options
 from mps_ops.compiler.scheduling import schedule
+from mps_ops.compiler.trees import leaves, mapped
+from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.plan import Unsupported
 from mps_ops.runtime.planned_call import PlannedCall
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
-_SAMPLES = 5
 
 
 def planned_and_evaluated(number, tensors, floats, ints):
@@ -32,14 +37,14 @@ def planned_and_evaluated(number, tensors, floats, ints):
     return call.interpret(tensors, floats, ints, allocate=None, launch=None)
 
 
-def samples(dtype):
+def samples(dtype, count=5):
     from torch.testing._internal.common_methods_invocations import op_db
 
     names = {rule.name for rule in RULES.values()}
     for info in op_db:
         is_ours = info.name.rpartition(".")[2] in names and not info.name.startswith("masked.")
         if is_ours and dtype in info.dtypes and info.name != "nn.functional.dropout":
-            for sample in list(info.sample_inputs("cpu", dtype))[:_SAMPLES]:
+            for sample in list(info.sample_inputs("cpu", dtype))[:count]:
                 arguments = (sample.input, *sample.args), sample.kwargs
                 if all(map(suits_mps, tree_leaves(arguments))) and "device" not in sample.kwargs:
                     yield info, arguments
@@ -106,3 +111,42 @@ def test_autocast_gives_stocks_dtypes(fallbacks_allowed):
                 wrong.add(info.name)
     assert not wrong
     assert {torch.float32, torch.bfloat16} <= seen
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool], ids=str)
+def test_no_rule_crashes_on_arguments_that_aten_accepts(dtype):
+    """Each sample also comes with run-time floats, and in its method and in-place forms."""
+    crashes, lowered = set(), 0
+    for info, arguments in samples(dtype, count=40):
+        functions = info.op, info.method_variant, info.inplace_variant
+        for function, kinds in itertools.product(functions, (torch.Tensor, (torch.Tensor, float))):
+            args, kwargs = tree_map_only(torch.Tensor, torch.clone, arguments)
+            with LoweringBesideAten(kinds) as mode, contextlib.suppress(Exception):
+                function(*args, **kwargs)
+            crashes |= mode.crashes
+            lowered += mode.lowered
+    assert not crashes, "\n".join(sorted(crashes))
+    assert lowered > 1000
+
+
+class LoweringBesideAten(torch.overrides.TorchFunctionMode):
+    """Lowers each call that ATen has accepted."""
+
+    def __init__(self, kinds):
+        super().__init__()
+        self.kinds, self.crashes, self.lowered = kinds, set(), 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def stand_in(value):
+            return Input.like(value) if isinstance(value, torch.Tensor) else float_node()
+
+        given = mapped(self.kinds, stand_in, (args, kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        if leaves(Input, given):
+            try:
+                Lowering(Options(), None).call(function, *given)
+                self.lowered += 1
+            except Unfusable as declined:
+                if declined.cause is Cause.INTERNAL_ERROR:
+                    self.crashes.add(str(declined))
+        return result

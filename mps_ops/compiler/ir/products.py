@@ -49,11 +49,11 @@ def matmul(
         added = [product.rank - 2] * (left.rank == 1) + [product.rank - 1] * (right.rank == 1)
         return shaping.without_axes(product, added)
     if left.shape[-1] != right.shape[-2]:
-        raise ValueError(f"the shapes {left.shape} and {right.shape} cannot be multiplied")
+        raise Unfusable(f"the shapes {left.shape} and {right.shape} cannot be multiplied")
     batch = layouts.broadcast_shape(left.shape[:-2], right.shape[:-2])
     shape = (*batch, left.shape[-2], right.shape[-1])
     if addend is not None and layouts.broadcast_shape(addend.shape, shape) != shape:
-        raise ValueError(f"a bias of shape {addend.shape} does not broadcast to {shape}")
+        raise Unfusable(f"a bias of shape {addend.shape} does not broadcast to {shape}")
     sources = _sources(left, right, addend)
     return Matmul(shape, left.dtype, dense_strides(shape), sources, prefer_aten_until_tuned, label)
 

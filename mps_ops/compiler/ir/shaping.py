@@ -61,7 +61,7 @@ def narrow(source: Node, axis: int, start: int, count: int, step: int = 1) -> No
 
 def expand(source: Node, shape: Sequence[int]) -> Node:
     if layouts.broadcast_shape(source.shape, tuple(shape)) != tuple(shape):
-        raise ValueError(f"the shape {source.shape} does not expand to {tuple(shape)}")
+        raise Unfusable(f"the shape {source.shape} does not expand to {tuple(shape)}")
     own = enumerate(source.shape, len(shape) - source.rank)
     return strided_view(
         source, shape, [AxisMap(axis if size == shape[axis] else None) for axis, size in own]
@@ -72,7 +72,7 @@ def reshape(source: Node, shape: Sequence[int]) -> Node:
     """Of a contiguous copy, where the strides allow no view."""
     shape = tuple(shape)
     if math.prod(shape) != source.numel or min(shape, default=0) < 0:
-        raise ValueError(f"the shape {shape} does not hold the elements of {source.shape}")
+        raise Unfusable(f"the shape {shape} does not hold the elements of {source.shape}")
     strides = layouts.view_strides(source.shape, source.strides, shape)
     if strides is None:
         source, strides = copy(source, strides=dense_strides(source.shape)), dense_strides(shape)
@@ -114,7 +114,7 @@ def lies_channels_last(node: Node) -> bool:
 
 def cat(parts: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
     if len({with_size(each.shape, axis, 0) for each in parts}) > 1:
-        raise ValueError(f"the shapes {[each.shape for each in parts]} differ off axis {axis}")
+        raise Unfusable(f"the shapes {[each.shape for each in parts]} differ off axis {axis}")
     if len(parts) > _PARTS_OF_A_CAT:
         half = len(parts) // 2
         parts = [cat(parts[:half], axis, dtype), cat(parts[half:], axis, dtype)]

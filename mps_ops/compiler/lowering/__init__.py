@@ -1,4 +1,4 @@
-"""From calls of PyTorch's functions to the graph's nodes. Each module here registers its rules."""
+"""Turns calls of PyTorch's functions into nodes. Each module here registers its rules."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -19,10 +19,11 @@ from mps_ops.compiler.lowering import (
 )
 from mps_ops.compiler.lowering.context import Context
 from mps_ops.compiler.lowering.promotion import cast
-from mps_ops.compiler.lowering.rules import RULES, Changed
+from mps_ops.compiler.lowering.rules import RULES, Changed, Options, Rule
 from mps_ops.compiler.lowering.updates import Memory
 from mps_ops.compiler.trees import leaves, mapped
 from mps_ops.runtime import private_torch
+from mps_ops.runtime.causes import Cause
 
 # Autocast treats these as it does the operators that they are made of.
 _AUTOCAST_AS = {
@@ -41,62 +42,65 @@ _NEVER_WIDENED = {
 
 
 class Lowering(Context):
-    """One graph in the making."""
+    """Builds one graph, call by call."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, options: Options, autocast: torch.dtype | None) -> None:
+        super().__init__(options, autocast)
         self.memory = Memory()
 
     def call(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """Raises Unfusable, for bad arguments too: ATen then has the better words for them."""
+        """Returns the call's result with nodes for tensors, or raises Unfusable.
+
+        Bad arguments may crash a rule too. So the caller runs ATen first, which has the better
+        words for them, and reports an INTERNAL_ERROR only if ATen succeeds.
+        """
         args, kwargs = mapped(Node, self.memory.current, (args, kwargs))
         if is_on_python_values(function, args, leaves(Node, (args, kwargs))):
             return function(*args, **kwargs)
         rule = RULES.get(function)
         if rule is None or kwargs.get("out") is not None:
-            raise Unfusable("we have no rule for it" + " with out=" * (rule is not None))
-        kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
-        if not rule.in_place and self.widens(rule.name) and kwargs.get("dtype") is None:
+            reason = "we have no rule for it" + " with out=" * (rule is not None)
+            raise Unfusable(reason, Cause.NO_RULE)
+        kwargs = {_NUMPY_NAMES.get(name, name): kwargs[name] for name in kwargs if name != "out"}
+        if not rule.in_place and self._widens(rule.name) and kwargs.get("dtype") is None:
             args, kwargs = mapped(Node, _widened, (args, kwargs))
         try:
-            result = rule.lower(*[self] * rule.takes_context, *args, **kwargs)
-            if rule.in_place and not isinstance(result, Changed):
-                result = Changed(args[0], [(args[0], result)])
-            updates = result.updates if isinstance(result, Changed) else ()
-            if rounding.jumps(rule.name):
-                rounding.round_operands([value for _, value in updates] or leaves(Node, result))
-            for target, value in updates:
-                self.memory.update(target, value)
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
-            raise Unfusable(f"we cannot take its arguments: {error}") from error
+            return self._apply(rule, args, kwargs)
+        except Unfusable:
+            raise
+        except Exception as error:
+            reason = f"our rule for {rule.name} raised {type(error).__name__}: {error}"
+            raise Unfusable(reason, Cause.INTERNAL_ERROR) from error
+
+    def _apply(self, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result = rule(*[self] * rule.takes_context, *args, **kwargs)
+        if rule.in_place and not isinstance(result, Changed):
+            result = Changed(args[0], [(args[0], result)])
+        updates = result.updates if isinstance(result, Changed) else ()
+        if rounding.jumps(rule.name):
+            rounding.round_operands([value for _, value in updates] or leaves(Node, result))
+        for target, value in updates:
+            self.memory.update(target, value)
         return result.result if isinstance(result, Changed) else result
 
-    def widens(self, name: str) -> bool:
-        """Whether autocast would run it in float32."""
+    def _widens(self, name: str) -> bool:
+        """Returns whether autocast would run the function in float32."""
         if self.autocast is None or name in _NEVER_WIDENED:
             return False
         return _AUTOCAST_AS.get(name, name) in private_torch.names_under_autocast()
 
 
 def is_on_python_values(
-    function: Callable[..., Any], args: Sequence[Any], tensors: Sequence[Any]
+    function: Callable[..., Any], args: Sequence[object], tensors: Sequence[object]
 ) -> bool:
-    """As when it takes one of several results, or works out a size."""
+    """Returns whether the call only works out a size, or takes one of several results."""
     return not tensors or (
         function in (operator.getitem, getattr) and isinstance(args[0], tuple | list)
     )
 
 
 def _widened(node: Node) -> Node:
-    return (
-        cast(node, torch.float32) if node.kind == "float" and not isinstance(node, Scalar) else node
-    )
+    is_float_tensor = node.kind == "float" and not isinstance(node, Scalar)
+    return cast(node, torch.float32) if is_float_tensor else node

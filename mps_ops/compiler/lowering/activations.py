@@ -153,7 +153,7 @@ def _glu(input: Node, dim: int = -1) -> Node:
     axis = axis_of(input, dim)
     half, rest = divmod(input.shape[axis], 2)
     if rest:
-        raise ValueError(f"glu cannot halve an axis of size {input.shape[axis]}")
+        raise Unfusable(f"glu cannot halve an axis of size {input.shape[axis]}")
     value, gate = (shaping.narrow(input, axis, start, half) for start in (0, half))
     return nodes.copy(value * pointwise("sigmoid", gate), input.dtype)
 

@@ -320,7 +320,7 @@ def _clamp(input: Node, min: Argument | None = None, max: Argument | None = None
         return nodes.with_gradient_of(value, _clamp_for_gradients(x, low, high))
 
     if not bounds:
-        raise ValueError("clamp needs a bound")
+        raise Unfusable("clamp needs a bound")
     dtype = result_dtype(input, *bounds.values())
     return _promoted(formula, input, *(in_range(bound, dtype) for bound in bounds.values()))
 

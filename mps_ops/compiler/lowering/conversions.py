@@ -7,7 +7,13 @@ import torch
 from mps_ops.compiler.ir import layouts, nodes, shaping
 from mps_ops.compiler.ir.nodes import Node, Unfusable
 from mps_ops.compiler.lowering.context import Context
-from mps_ops.compiler.lowering.promotion import Argument, cast, explicit_cast, in_range
+from mps_ops.compiler.lowering.promotion import (
+    Argument,
+    cast,
+    explicit_cast,
+    in_range,
+    require_dtype,
+)
 from mps_ops.compiler.lowering.rules import RULES, Changed, Rule, listed, lowers
 from mps_ops.compiler.scheduling.schedule import target
 from mps_ops.runtime.tensor_meta import dense_strides
@@ -105,9 +111,12 @@ def _filled(
     *,
     dtype: torch.dtype | None = None,
     device: Device | None = None,
+    **others: object,
 ) -> Node:
+    if others:
+        raise Unfusable(f"we cannot take its {' or '.join(others)}")
     _require_our_device(device)
-    dtype = dtype or like.dtype
+    dtype = require_dtype(dtype or like.dtype)
     filling = cast(in_range(value, dtype), dtype)
     if shape is None:
         return nodes.copy(shaping.expand(filling, like.shape), strides=nodes.copy(like).strides)
@@ -117,7 +126,9 @@ def _filled(
 for _name, _value in ("zeros", 0), ("ones", 1):
     lowers(f"{_name}_like")(lambda input, *, _with=_value, **named: _filled(input, _with, **named))
     lowers(f"new_{_name}")(
-        lambda input, *size, _with=_value, **named: _filled(input, _with, listed(size), **named)
+        lambda input, *sizes, size=(), _with=_value, **named: _filled(
+            input, _with, listed(sizes or [size]), **named
+        )
     )
 lowers("full_like")(lambda input, fill_value, **named: _filled(input, fill_value, **named))
 lowers("new_full")(

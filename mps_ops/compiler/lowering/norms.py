@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from mps_ops.compiler.ir import nodes, shaping
-from mps_ops.compiler.ir.nodes import Node, pointwise, scalar
+from mps_ops.compiler.ir.nodes import Node, Unfusable, pointwise, scalar
 from mps_ops.compiler.ir.split_reductions import spread_for
 from mps_ops.compiler.lowering import norm_checks
 from mps_ops.compiler.lowering.activations import FORMULAS
 from mps_ops.compiler.lowering.promotion import Argument, operand
 from mps_ops.compiler.lowering.reductions import contiguous_as, floating, moments
-from mps_ops.compiler.lowering.rules import Changed, lowers
+from mps_ops.compiler.lowering.rules import Changed, lowers, operator_checks
 
 
 def _affine(value: Node, weight: Node | None, bias: Node | None, shape: Sequence[int]) -> Node:
@@ -36,7 +36,8 @@ def layer_norm(
     eps: Argument = 1e-5,
     cudnn_enable: bool = True,
 ) -> Node:
-    norm_checks.check_trailing("layer_norm", input, normalized_shape, weight=weight, bias=bias)
+    with operator_checks():
+        norm_checks.check_trailing("layer_norm", input, normalized_shape, weight=weight, bias=bias)
     variance, mean = moments(floating(input), _trailing(input, normalized_shape))
     normal = (input - mean) * _inverse_std(variance, eps)
     return contiguous_as(_affine(normal, weight, bias, normalized_shape), input.dtype)
@@ -49,7 +50,8 @@ def rms_norm(
     weight: Node | None = None,
     eps: Argument | None = None,
 ) -> Node:
-    norm_checks.check_trailing("rms_norm", input, normalized_shape, weight=weight)
+    with operator_checks():
+        norm_checks.check_trailing("rms_norm", input, normalized_shape, weight=weight)
     power = shaping.mean(floating(input) * input, _trailing(input, normalized_shape))
     normal = input * _inverse_std(power, torch.finfo(torch.float32).eps if eps is None else eps)
     return contiguous_as(_affine(normal, weight, None, normalized_shape), input.dtype)
@@ -75,7 +77,8 @@ def group_norm(
     eps: Argument,
     activation: str = "none",
 ) -> Node:
-    norm_checks.check_groups(input, groups, weight, bias, activation)
+    with operator_checks():
+        norm_checks.check_groups(input, groups, weight, bias, activation)
     images, channels, *pixels = input.shape
     split = [groups, channels // groups]
     if is_bhwc := shaping.lies_channels_last(input):
@@ -110,13 +113,15 @@ def _batch_norm(
     momentum: Argument = 0.1,
     eps: Argument = 1e-5,
 ) -> Changed:
+    if input.rank < 2:
+        raise Unfusable(f"a tensor of shape {input.shape} has no channels")
     per_channel = [floating(input).shape[1], *[1] * (input.rank - 2)]
     updates = []
     if training:
         axes = [0, *range(2, input.rank)]
         count = shaping.count_along(input, axes)
         if count < 2:
-            raise ValueError(
+            raise Unfusable(
                 f"batch_norm needs more than one value for each channel of {input.shape}"
             )
         variance, mean = moments(input, axes)
@@ -126,7 +131,7 @@ def _batch_norm(
                 gap = shaping.reshape(shaping.detach(new), running.shape) - running
                 updates.append((running, running + gap * operand(momentum)))
     elif running_mean is None or running_var is None:
-        raise ValueError("batch_norm needs running_mean and running_var unless it is training")
+        raise Unfusable("batch_norm needs running_mean and running_var unless it is training")
     else:
         mean = shaping.reshape(running_mean, per_channel)
         variance = shaping.reshape(running_var, per_channel)

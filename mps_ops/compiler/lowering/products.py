@@ -8,7 +8,7 @@ from mps_ops.compiler.ir.nodes import Node, Unfusable
 from mps_ops.compiler.lowering.activations import FORMULAS
 from mps_ops.compiler.lowering.context import Context
 from mps_ops.compiler.lowering.promotion import operand
-from mps_ops.compiler.lowering.rules import lowers, lowers_operators
+from mps_ops.compiler.lowering.rules import lowers, lowers_operators, operator_checks
 from mps_ops.families.activations import require_known_activation
 from mps_ops.families.checks import require_broadcast
 from mps_ops.families.conv.args import ConvArgs, listed, require_ranks
@@ -63,7 +63,7 @@ def _matmul(context: Context, input: Node, other: Node, addend: Node | None = No
 def _with_ranks(ranks: tuple[int, int]) -> Callable[..., Node]:
     def lower(context: Context, input: Node, mat2: Node, addend: Node | None = None) -> Node:
         if (input.rank, mat2.rank) != ranks or input.shape[:-2] != mat2.shape[:-2]:
-            raise ValueError(f"it cannot multiply the shapes {input.shape} and {mat2.shape}")
+            raise Unfusable(f"it cannot multiply the shapes {input.shape} and {mat2.shape}")
         return _matmul(context, input, mat2, addend)
 
     return lower
@@ -106,11 +106,13 @@ def _convolve(context: Context, call: ConvArgs) -> Node:
                 weight, strides=dense_strides(weight.shape, channels_last=True)
             )
     bare = call._replace(source=source, other=weight, bias=bias, residual=None, activation="none")
-    product = products.convolution(
-        bare._replace(
-            channels_last=layout, prefer_aten_until_tuned=context.options.prefer_aten_until_tuned
+    with operator_checks():
+        product = products.convolution(
+            bare._replace(
+                channels_last=layout,
+                prefer_aten_until_tuned=context.options.prefer_aten_until_tuned,
+            )
         )
-    )
     return _finished(product, residual, call.activation)
 
 

@@ -88,7 +88,8 @@ def in_range(value: Argument, dtype: torch.dtype) -> Argument:
 
 def explicit_cast(value: Argument, dtype: torch.dtype) -> Node:
     """Lowers a user's own cast, which must start from the rounded value that eager would hold."""
-    if isinstance(value, Node) and (is_16_bit(value.dtype) or kind_of(dtype) != value.kind):
+    kind = kind_of(require_dtype(dtype))
+    if isinstance(value, Node) and (is_16_bit(value.dtype) or kind != value.kind):
         round_as_eager(value)
     return cast(value, dtype)
 

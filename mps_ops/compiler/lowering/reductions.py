@@ -1,7 +1,6 @@
 """Lowers sums, extremes, variances, vector norms and softmax."""
 
 import math
-import operator
 from collections.abc import Sequence
 from functools import partial
 
@@ -23,7 +22,7 @@ def _axes(input: Node, dim: Dims) -> list[int]:
     dims = [dim] if isinstance(dim, int) else list(dim or range(input.rank))
     axes = sorted(axis_of(input, axis) for axis in dims)
     if len(set(axes)) < len(axes):
-        raise ValueError(f"the axes {dim} repeat")
+        raise Unfusable(f"the axes {dim} repeat")
     return axes if input.rank else []
 
 
@@ -134,7 +133,7 @@ def _max_or_min(
 
 
 def _arg_extreme(op: str, input: Node, dim: int, keepdim: bool = False) -> Node:
-    return _extreme_and_index(op, input, operator.index(dim), keepdim)[1]
+    return _extreme_and_index(op, input, dim, keepdim)[1]
 
 
 for _op in "max", "min":
@@ -248,7 +247,7 @@ def _shifted(terms: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
 @lowers("F.softmax")
 def _softmax(input: Node, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Node:
     terms = floating(input, dtype)
-    _, powers, total = _shifted(terms, _axes(terms, operator.index(dim)))
+    _, powers, total = _shifted(terms, _axes(terms, dim))
     return contiguous_as(powers * (1 / total), terms.dtype)
 
 
@@ -257,15 +256,15 @@ def _log_softmax(
     input: Node, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Node:
     terms = floating(input, dtype)
-    shifted, _, total = _shifted(terms, _axes(terms, operator.index(dim)))
+    shifted, _, total = _shifted(terms, _axes(terms, dim))
     return contiguous_as(shifted - pointwise("log", total), terms.dtype)
 
 
-lowers("softmin")(
-    lambda input, *args, **named: _softmax(
-        nodes.copy(-floating(input), input.dtype), *args, **named
-    )
-)
+@lowers("softmin")
+def _softmin(input: Node, dim: int, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Node:
+    return _softmax(nodes.copy(-floating(input), input.dtype), dim, dtype=dtype)
+
+
 for _name, _rule in ("softmax", _softmax), ("log_softmax", _log_softmax):
     lowers(f"torch.{_name} Tensor.{_name} special.{_name}")(
         lambda input, dim, dtype=None, _of=_rule: _of(input, dim, dtype=dtype)

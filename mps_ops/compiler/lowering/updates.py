@@ -29,7 +29,7 @@ class Memory:
 
     def update(self, target: Node, value: Node) -> None:
         if not torch.can_cast(value.dtype, target.dtype):
-            raise ValueError(f"a result of {value.dtype} cannot be stored as {target.dtype}")
+            raise Unfusable(f"a result of {value.dtype} cannot be stored as {target.dtype}")
         origin, target = self._origin(target), self.current(target)
         if isinstance(origin, nodes.Scalar) or _overlaps(origin) or _overlaps(target):
             raise Unfusable("it updates a CPU tensor, or one whose elements share memory")

@@ -1,9 +1,9 @@
-"""Views, indexing, and what is put together from pieces."""
+"""The rules for views, for indexing, and for tensors that are put together from pieces."""
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -11,14 +11,15 @@ from mps_ops.compiler.ir import nodes, shaping
 from mps_ops.compiler.ir.nodes import AxisMap, Node, Unfusable
 from mps_ops.compiler.lowering.arithmetic import masked_fill
 from mps_ops.compiler.lowering.promotion import cast, in_range, result_dtype
-from mps_ops.compiler.lowering.rules import RULES, Changed, axis_of, listed, lowers
+from mps_ops.compiler.lowering.rules import RULES, Changed, Ints, axis_of, listed, lowers
+from mps_ops.compiler.trees import leaves
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.tensor_meta import dense_strides
 
 
 @lowers("view reshape")
-def _reshape(input: Node, *sizes: Any, shape: Any = None, size: Any = None) -> Node:
-    wanted = listed(sizes or [size if shape is None else shape])
+def _reshape(input: Node, *sizes: Ints, shape: Ints = (), size: Ints = ()) -> Node:
+    wanted = listed(sizes or [shape or size])
     if wanted.count(-1) == 1:
         wanted[wanted.index(-1)] = input.numel // -math.prod(wanted)
     return shaping.reshape(input, wanted)
@@ -39,28 +40,34 @@ def _unflatten(input: Node, dim: int, sizes: Sequence[int]) -> Node:
 
 
 @lowers("squeeze")
-def _squeeze(input: Node, dim: Any = None) -> Node:
-    axes = range(input.rank) if dim is None else [axis_of(input, each) for each in listed([dim])]
+def _squeeze(input: Node, dim: Ints | None = None) -> Node:
+    axes = range(input.rank) if dim is None else [axis_of(input, i) for i in listed([dim])]
     return shaping.without_axes(input, (i for i in axes if input.shape[i : i + 1] == (1,)))
 
 
 @lowers("permute")
-def _permute(input: Node, *order: Any, dims: Any = None) -> Node:
-    axes = [axis_of(input, each) for each in listed(order or [dims])]
+def _permute(input: Node, *order: Ints, dims: Ints = ()) -> Node:
+    axes = [axis_of(input, dim) for dim in listed(order or [dims])]
     if sorted(axes) != list(range(input.rank)):
-        raise ValueError(f"{axes} is no order for the axes of {input.shape}")
+        raise Unfusable(f"{axes} is no order for the axes of {input.shape}")
     return shaping.permute(input, axes)
+
+
+@lowers("transpose swapaxes swapdims")
+def _transpose(input: Node, dim0: int, dim1: int) -> Node:
+    axes = axis_of(input, dim0), axis_of(input, dim1)
+    return shaping.transpose(input, *axes) if input.rank else shaping.permute(input, [])
 
 
 @lowers("movedim moveaxis")
 def _movedim(input: Node, source: int, destination: int) -> Node:
-    axes = list(range(input.rank))
-    axes.insert(axis_of(input, destination), axes.pop(axis_of(input, source)))
-    return shaping.permute(input, axes)
+    moved, place = axis_of(input, source), axis_of(input, destination)
+    axes = [axis for axis in range(input.rank) if axis != moved]
+    return shaping.permute(input, [*axes[:place], moved, *axes[place:]][: input.rank])
 
 
 @lowers("expand broadcast_to")
-def _expand(input: Node, *sizes: Any, size: Any = None) -> Node:
+def _expand(input: Node, *sizes: Ints, size: Ints = ()) -> Node:
     wanted = listed(sizes or [size])
     return shaping.expand(
         input, [input.shape[i] if n == -1 else n for i, n in enumerate(wanted, -len(wanted))]
@@ -73,20 +80,20 @@ def _narrow(input: Node, dim: int, start: int, length: int) -> Node:
     start, length = listed([start, length])
     start += input.shape[axis] * (start < 0)
     if not 0 <= start <= start + length <= input.shape[axis]:
-        raise ValueError(f"axis {axis} of {input.shape} has no {length} elements from {start}")
+        raise Unfusable(f"axis {axis} of {input.shape} has no {length} elements from {start}")
     return shaping.narrow(input, axis, start, length)
 
 
 @lowers("split split_with_sizes")
 def _split(
-    tensor: Node, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None
+    tensor: Node, split_size_or_sections: Ints | None = None, dim: int = 0, split_size: Ints = ()
 ) -> tuple[Node, ...]:
     sizes = split_size if split_size_or_sections is None else split_size_or_sections
     total = tensor.shape[axis_of(tensor, dim)]
-    if isinstance(sizes, int):
-        sizes = [min(sizes, total - start) for start in range(0, total, sizes)] or [0]
+    if not isinstance(sizes, Sequence):
+        sizes = [min(sizes, total - start) for start in range(0, total, sizes)] if total else [0]
     if sum(sizes) != total:
-        raise ValueError(f"the sizes {sizes} do not add up to {total}")
+        raise Unfusable(f"the sizes {sizes} do not add up to {total}")
     return tuple(_narrow(tensor, dim, sum(sizes[:i]), size) for i, size in enumerate(sizes))
 
 
@@ -102,11 +109,12 @@ def _select(input: Node, dim: int, index: int) -> Node:
 
 
 @lowers("__getitem__")
-def _index(input: Node, key: Any) -> Node:
+def _index(input: Node, key: object) -> Node:
     items = list(key) if isinstance(key, tuple) else [key]
-    if not all(each is None or each is ... or type(each) in (int, slice) for each in items):
+    is_basic = all(item is None or item is ... or type(item) in (int, slice) for item in items)
+    if not is_basic or leaves(Node, items):
         raise Unfusable("it indexes with a tensor or a list")
-    spare = input.rank - sum(each is not None and each is not ... for each in items)
+    spare = input.rank - sum(item is not None and item is not ... for item in items)
     place = items.index(...) if ... in items else len(items)
     items[place : place + 1] = [slice(None)] * spare
     shape: list[int] = []
@@ -119,14 +127,14 @@ def _index(input: Node, key: Any) -> Node:
         else:
             taken = range(input.shape[len(axis_maps)])[item]
             if taken.step < 1:
-                raise ValueError(f"a slice has a step of {taken.step}")
+                raise Unfusable(f"a slice has a step of {taken.step}")
             axis_maps.append(AxisMap(len(shape), taken.start, taken.step))
             shape.append(len(taken))
     return shaping.strided_view(input, shape, axis_maps)
 
 
 @lowers("__setitem__")
-def _assign(input: Node, key: Any, value: Any) -> Changed:
+def _assign(input: Node, key: object, value: Node | float) -> Changed:
     if isinstance(key, Node) and key.shape == input.shape and getattr(value, "rank", 0) == 0:
         return Changed(None, [(input, masked_fill(input, key, value))])
     return Changed(None, [(_index(input, key), cast(value, input.dtype))])
@@ -137,9 +145,6 @@ RULES[operator.setitem] = RULES[torch.Tensor.__setitem__]
 lowers("view_as reshape_as")(lambda input, other: shaping.reshape(input, other.shape))
 lowers("expand_as")(lambda input, other: shaping.expand(input, other.shape))
 lowers("unsqueeze")(lambda input, dim: shaping.unsqueeze(input, axis_of(input, dim, added=1)))
-lowers("transpose swapaxes swapdims")(
-    lambda input, dim0, dim1: shaping.transpose(input, dim0, dim1)
-)
 lowers("t")(lambda input: shaping.permute(input, [[], [0], [1, 0]][input.rank]))
 lowers("detach")(shaping.detach)
 lowers("unbind")(
@@ -154,20 +159,22 @@ del RULES[torch.detach_]
 @lowers("cat concat concatenate")
 def _cat(tensors: Sequence[Node], dim: int = 0) -> Node:
     dtype = result_dtype(*tensors)
-    parts = [cast(each, dtype) for each in tensors if each.shape != (0,)] or [tensors[0]]
+    parts = [cast(part, dtype) for part in tensors if part.shape != (0,)] or [tensors[0]]
     if parts[0].rank == 0:
-        raise ValueError("tensors of no axes cannot be concatenated")
+        raise Unfusable("tensors of no axes cannot be concatenated")
     return shaping.cat(parts, axis_of(parts[0], dim), dtype)
 
 
 @lowers("stack")
 def _stack(tensors: Sequence[Node], dim: int = 0) -> Node:
     axis = axis_of(tensors[0], dim, added=1)
-    return _cat([shaping.unsqueeze(each, axis) for each in tensors], axis)
+    return _cat([shaping.unsqueeze(part, axis) for part in tensors], axis)
 
 
 @lowers("roll")
-def _roll(input: Node, shifts: Any, dims: Any) -> Node:
+def _roll(input: Node, shifts: Ints, dims: Ints) -> Node:
+    if not input.numel or not listed([dims]):
+        raise Unfusable("it rolls an empty tensor, or a flattened one")
     for shift, dim in zip(listed([shifts]), listed([dims]), strict=True):
         moved = shift % input.shape[dim]
         input = _cat(_split(input, [input.shape[dim] - moved, moved], dim)[::-1], dim)
@@ -175,7 +182,9 @@ def _roll(input: Node, shifts: Any, dims: Any) -> Node:
 
 
 @lowers("pad")
-def _pad(input: Node, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Node:
+def _pad(
+    input: Node, pad: Sequence[int], mode: str = "constant", value: Node | float | None = None
+) -> Node:
     if mode != "constant":
         raise Unfusable(f"we pad with a constant, and not in mode {mode!r}")
     filling = cast(0 if value is None else in_range(value, input.dtype), input.dtype)
@@ -198,33 +207,38 @@ def _repeated(
     spread = shaping.strided_view(input, [size for pair in pairs for size in pair], axis_maps)
     shape = [math.prod(pair) for pair in pairs]
     outer = dense_strides(shape, channels_last)
-    strides = tuple(
-        each for step, pair in zip(outer, pairs, strict=True) for each in (step * pair[1], step)
-    )
+    steps = ((step * inner, step) for step, (_, inner) in zip(outer, pairs, strict=True))
+    strides = tuple(itertools.chain(*steps))
     return nodes.copy(shaping.reshape(nodes.copy(spread, strides=strides), shape), strides=outer)
 
 
 @lowers("Tensor.repeat")
-def _repeat(input: Node, *repeats: Any) -> Node:
+def _repeat(input: Node, *repeats: Ints) -> Node:
     counts = listed(repeats)
     padded = shaping.reshape(input, (1,) * (len(counts) - input.rank) + input.shape)
     return _repeated(padded, counts, interleaved=False)
 
 
 @lowers("repeat_interleave")
-def _repeat_interleave(input: Node, repeats: int, dim: int, *, output_size: Any = None) -> Node:
-    counts = [operator.index(repeats) if i == axis_of(input, dim) else 1 for i in range(input.rank)]
+def _repeat_interleave(
+    input: Node, repeats: int, dim: int, *, output_size: int | None = None
+) -> Node:
+    counts = [repeats if i == axis_of(input, dim) else 1 for i in range(input.rank)]
     return _repeated(input, counts, interleaved=True)
 
 
 @lowers("interpolate")
 def _upsample(
-    input: Node, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **rest: Any
+    input: Node,
+    size: object = None,
+    scale_factor: object = None,
+    mode: str = "nearest",
+    **rest: object,
 ) -> Node:
-    is_doubling = size is None and scale_factor in (2, 4, 8) and input.rank > 2
-    if mode != "nearest" or not is_doubling or any(rest.values()):
+    factor = next((factor for factor in (2, 4, 8) if factor == scale_factor), 0)
+    if mode != "nearest" or size or not factor or input.rank < 3 or any(rest.values()):
         raise Unfusable("we interpolate only to the nearest pixel, by a factor of 2, 4 or 8")
-    counts = [1, 1, *[int(scale_factor)] * (input.rank - 2)]
+    counts = [1, 1, *[factor] * (input.rank - 2)]
     return _repeated(
         input, counts, interleaved=True, channels_last=shaping.lies_channels_last(input)
     )

@@ -30,6 +30,7 @@ from mps_ops.frontend.tracing.placeholders import (
 )
 from mps_ops.frontend.tracing.proxy import Proxy
 from mps_ops.runtime import private_torch
+from mps_ops.runtime.causes import Cause
 
 _VALUES = (Tensor, Number)
 _READS_SIZES = """shape size stride numel nelement nbytes __len__ is_contiguous dim_order
@@ -204,9 +205,11 @@ class Tracer(TorchFunctionMode):
         device = next((each.device for each in tensors if is_ours(each)), None)
         try:
             result = self._lowered(function, args, kwargs)
-            role, reason = Role.FUSABLE, None
+            role, reason, cause = Role.FUSABLE, None, Cause.NO_RULE
         except Unfusable as unsupported_reason:
-            if self._options.require_full_fusion:
+            cause = unsupported_reason.cause
+            # A crash stays in the record, where it is reported once ATen has accepted the call.
+            if self._options.require_full_fusion and cause is not Cause.INTERNAL_ERROR:
                 raise Untraceable(f"{name}: {unsupported_reason}") from None
             if name == "item" and tensors[0].is_floating_point():
                 why = device and "it waits for the GPU"
@@ -216,9 +219,10 @@ class Tracer(TorchFunctionMode):
             made = leaves(Tensor, result)
             is_a_view = made and all(map(private_torch.is_view, made)) and not name.endswith("_")
             computes = (device is not None or any(map(is_ours, made))) and not is_a_view
-            role, reason = Role.ATEN, str(unsupported_reason) if computes else None
+            is_reported = computes or cause is Cause.INTERNAL_ERROR
+            role, reason = Role.ATEN, str(unsupported_reason) if is_reported else None
 
-        ref = self._record(function, args, kwargs, role, reason)
+        ref = self._record(function, args, kwargs, role, reason, cause)
         if self.calls[-1].may_change_tensors:
             self._require_no_twin(tensors[:1])
         is_cut_off = name == "detach" or name.endswith("_like") or name.startswith("new_")
@@ -295,9 +299,10 @@ class Tracer(TorchFunctionMode):
         kwargs: Mapping[str, Any],
         role: Role,
         reason: Any = None,
+        cause: Cause = Cause.NO_RULE,
     ) -> Ref:
         args, kwargs = mapped(_VALUES, self.ref_of, (tuple(args), kwargs))
-        self.calls.append(Call(function, tuple(args), kwargs, self._new_ref(), role, reason))
+        self.calls.append(Call(function, tuple(args), kwargs, self._new_ref(), role, reason, cause))
         return self.calls[-1].result
 
     def _new_ref(self) -> Ref:
