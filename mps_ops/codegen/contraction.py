@@ -47,7 +47,10 @@ def uncontracted(program: Program, results: Iterable[int], exact: Iterable[int])
         new_index.append(len(new) - 1)
     return program._replace(
         instructions=tuple(new),
-        stores=tuple(Store(access, new_index[index]) for access, index in program.stores),
+        stores=tuple(
+            Store(access, new_index[index], shift and new_index[shift])
+            for access, index, shift in program.stores
+        ),
         result=None if program.result is None else new_index[program.result],
     )
 

@@ -7,6 +7,8 @@ import torch
 
 from mps_ops.codegen.operations import OPERATIONS, REDUCTIONS
 
+ACCESSING = "load", "guard", "position", "shift", "gather"  # the leaves whose detail is an access
+
 
 class Spread(enum.Enum):
     """Says how an access's offset varies among the elements of one thread."""
@@ -19,17 +21,19 @@ class Spread(enum.Enum):
 class Access(NamedTuple):
     """An access is an offset that is a linear function of the loop indices."""
 
-    buffer: int | None  # None for a guard, or a position
+    buffer: int | None  # None for a guard, a position or a shift
     spread: Spread = Spread.FULL
 
 
 class Instruction(NamedTuple):
-    """An instruction is one of OPERATIONS or REDUCTIONS, or one of these leaves:
+    """An instruction is one of OPERATIONS or REDUCTIONS, or one of these:
 
     load         reads access `detail` if its arguments, the guards, hold; otherwise element 0
     guard        tests whether the offset of access `detail` is under its limit
     position     gives the offset of access `detail`
     scalar       gives the run-time scalar number `detail`
+    shift        gives its argument, clamped to [0, limit] of access `detail`, times its offset
+    gather       reads access `detail`, moved by its argument, which is a shift
     literal      gives the constant that `detail` spells
     accumulator  gives the result of the matmul or convolution, in an epilogue
     """
@@ -43,6 +47,7 @@ class Instruction(NamedTuple):
 class Store(NamedTuple):
     access: int
     instruction: int
+    shift: int | None = None  # the instruction that moves it at run time
 
 
 class Program(NamedTuple):
@@ -70,8 +75,8 @@ class Program(NamedTuple):
 
     @property
     def read_buffers(self) -> set[int | None]:
-        loads = (int(detail) for op, _, _, detail in self.instructions if op == "load")
-        return {self.accesses[access].buffer for access in loads}
+        reads = (int(detail) for op, _, _, detail in self.instructions if op in ("load", "gather"))
+        return {self.accesses[access].buffer for access in reads}
 
     @property
     def written_buffers(self) -> set[int | None]:

@@ -39,7 +39,7 @@ def for_epilogue(program: Program) -> str:
         else:
             value = _expression(instruction, (f"v{argument}" for argument in arguments))
         body.append(f"const {kind} v{index} = {value};")
-    for access, index in program.stores:
+    for access, index, _ in program.stores:
         target = f"{_buffer(program, access)}, operands->accesses[{access}]"
         body.append(f"place.write(v{index}, {target});")
     body.append(f"return v{program.result};")
@@ -88,6 +88,10 @@ def _expression(instruction: Instruction, arguments: Iterable[str]) -> str:
     op, kind, _, detail = instruction
     if op == "scalar":
         return f"operands->scalars[{detail}]"
+    if op == "shift":
+        place = next(iter(arguments))
+        last, stride = (f"long(operands->accesses[{detail}].{f})" for f in ("limit", "start"))
+        return f"({place} < 0 ? long(0) : {place} > {last} ? {last} : {place}) * {stride}"
     if op != "literal":
         return OPERATIONS[op].metal.format(*arguments)
     value = float(detail)
@@ -112,12 +116,16 @@ def _block(head: str, lines: Iterable[str]) -> list[str]:
     return [f"{head} {{", *_indented(lines), "}"]
 
 
+def _used_by(stores: Iterable[Store]) -> list[int]:
+    return [index for _, *used in stores for index in used if index is not None]
+
+
 def _loop_invariants(program: Program) -> set[int]:
     """Returns the instructions that have one value for all of a thread's elements."""
     found: set[int] = set()
     for index, (op, _, arguments, detail) in enumerate(program.instructions):
         is_invariant = found.issuperset(arguments)
-        if op in ("load", "guard", "position"):
+        if op in ("load", "guard", "position", "gather"):
             is_invariant &= program.accesses[int(detail)].spread is Spread.NONE
         if is_invariant or op in REDUCTIONS:
             found.add(index)
@@ -143,7 +151,7 @@ class _LoopBody:
         pass_of = {index: levels[self._code[index].arguments[0]] for index in program.reductions}
         row_stores = [store for store in program.stores if self._is_once_per_row(store)]
         stores = [store for store in program.stores if store not in row_stores]
-        last = max([*pass_of.values(), *(levels[index] for _, index in stores)], default=0)
+        last = max([*pass_of.values(), *(levels[index] for index in _used_by(stores))], default=0)
         for level in range(max(levels) + 1):
             for index in sorted(self._invariant):
                 if levels[index] == level:
@@ -151,14 +159,14 @@ class _LoopBody:
             reductions = [index for index in pass_of if pass_of[index] == level]
             if reductions or (stores and level == last):
                 yield from self._pass(reductions, stores if level == last else [])
-        for access, index in row_stores:
+        for access, index, _ in row_stores:
             method, name = ("write_slice", "r") if self._walk == "columns" else ("write_once", "v")
             yield f"walk.{method}({name}{index}, {_buffer(program, access)}, {access});"
 
     def _is_once_per_row(self, store: Store) -> bool:
         if self._walk == "columns":
             return self._code[store.instruction].op in REDUCTIONS
-        return self._program.accesses[store.access].spread is Spread.NONE
+        return self._program.accesses[store.access].spread is Spread.NONE and store.shift is None
 
     def _per_row(self, index: int) -> Iterator[str]:
         op, kind, arguments, detail = self._code[index]
@@ -170,6 +178,9 @@ class _LoopBody:
             value = f"walk.share.starts[{detail}] < operands->accesses[{detail}].limit"
         elif op == "position":
             value = f"float(walk.share.starts[{detail}])"
+        elif op == "gather":
+            buffer = _buffer(self._program, int(detail))
+            value = f"{kind}(walk.share.read_once({buffer} + v{arguments[0]}, {detail}))"
         elif op not in REDUCTIONS:
             value = _expression(self._code[index], map(self._name, arguments))
         elif self._walk == "columns":
@@ -183,8 +194,9 @@ class _LoopBody:
     def _pass(self, reductions: list[int], stores: list[Store]) -> Iterator[str]:
         code = self._code
         terms = [code[index].arguments[0] for index in reductions]
-        results = list(dict.fromkeys([*terms, *(store.instruction for store in stores)]))
-        needed = self._needed_for(results)
+        fixed = [store for store in stores if store.shift is None]
+        results = list(dict.fromkeys([*terms, *_used_by(fixed)]))
+        needed = self._needed_for([*terms, *_used_by(stores)])
         loads = [index for index in needed if code[index].op == "load"]
         first_loads = [index for index in loads if index not in self._loaded]
         self._loaded.update(first_loads)
@@ -202,9 +214,11 @@ class _LoopBody:
         body += (f"Items<{code[index].kind}> out{index};" for index in results)
         arithmetic = [self._per_item(index) for index in needed if index not in (*loads, *guards)]
         arithmetic += (f"out{index}.at[i] = {self._name(index)};" for index in results)
+        for access, index, shift in stores:
+            arithmetic += [] if shift is None else self._shifted_store(access, index, shift)
         body += ["UNROLL", *_block("for (int i = 0; i < Where::Own::OWN_ITEMS; ++i)", arithmetic)]
         body += (f"walk.add(r{r}, out{term});" for r, term in zip(reductions, terms, strict=True))
-        for access, index in stores:
+        for access, index, _ in fixed:
             buffer = _buffer(self._program, access)
             body.append(f"walk.share.write(out{index}, {buffer}, {access});")
         if self._walk != "pointwise":
@@ -230,9 +244,22 @@ class _LoopBody:
         op, kind, arguments, detail = self._code[index]
         if op == "position":
             value = f"float(walk.share.position({detail}, i))"
+        elif op == "gather":
+            value = f"{kind}({self._shifted(int(detail), arguments[0])})"
         else:
             value = _expression(self._code[index], map(self._name, arguments))
         return f"const {kind} v{index} = {value};"
+
+    def _shifted(self, access: int, shift: int) -> str:
+        offset = f"walk.share.position({access}, i) + uint({self._name(shift)})"
+        return f"{_buffer(self._program, access)}[{offset}]"
+
+    def _shifted_store(self, access: int, index: int, shift: int) -> list[str]:
+        """Stores element by element, since nothing is known of a shift's alignment."""
+        element = STORED_AS[self._program.buffers[self._program.accesses[access].buffer or 0]]
+        piece = "i * Where::Own::PIECES / Where::Own::OWN_ITEMS"
+        assignment = f"{self._shifted(access, shift)} = {element}({self._name(index)});"
+        return _block(f"if (walk.share.is_there[{piece}])", [assignment])
 
     def _name(self, index: int) -> str:
         op = self._code[index].op

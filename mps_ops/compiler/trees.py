@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from mps_ops.runtime.runtime_values import CallInt
+
 
 def mapped(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
     """Returns the tree with `change` applied to every instance of `kind`."""
     if isinstance(tree, kind):
         return change(tree)
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, tuple | list) and not isinstance(tree, CallInt):
         items = [mapped(kind, change, item) for item in tree]
         is_size = type(tree) is torch.Size and all(type(item) is int for item in items)
         if is_size or hasattr(tree, "n_fields"):  # Only torch.return_types have n_fields.

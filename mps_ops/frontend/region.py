@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,14 @@ from mps_ops.compiler.compiled import Compiled
 from mps_ops.compiler.ir import autodiff
 from mps_ops.compiler.ir.nodes import Input, Node, Scalar, Unfusable, float_node
 from mps_ops.compiler.lowering import Lowering
-from mps_ops.compiler.lowering.rules import Options
+from mps_ops.compiler.lowering.rules import RULES, Options
 from mps_ops.compiler.trees import leaves, mapped
 from mps_ops.frontend.calls import Call, Ref, autocast_dtype, is_ours, node_for
 from mps_ops.frontend.saving import saved_by_eager
 from mps_ops.runtime import private_torch, tracing
 from mps_ops.runtime.bounded import Bounded
 from mps_ops.runtime.causes import Cause
+from mps_ops.runtime.runtime_values import CallInt
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 SIGNATURES_KEPT = 256
@@ -53,6 +55,7 @@ class Region:
         """The slots count its arguments first, and then its calls."""
         self._calls, self._outputs, self._options = calls, outputs, options
         self._runners: Bounded[Any, Runner] = Bounded(SIGNATURES_KEPT)
+        self._runtime_ints = _runtime_int_slots(calls, outputs)
 
     @classmethod
     def of(
@@ -80,11 +83,17 @@ class Region:
     def cached_runner(self, values: Sequence[Any]) -> Runner:
         """For all arguments of the same signature."""
         try:
-            key = signature_of(values)
+            key = signature_of(self._without_runtime_ints(values) if self._runtime_ints else values)
             runner = self._runners.get(key)
         except NO_SIGNATURE:
             return lambda values: self.on_aten(values, "an argument has no strides, or no hash")
         return runner or self._runners.put(key, self._new_runner(values))
+
+    def _without_runtime_ints(self, values: Sequence[object]) -> list[object]:
+        return [
+            CallInt(self._runtime_ints.index(slot)) if slot in self._runtime_ints else value
+            for slot, value in enumerate(values)
+        ]
 
     def _new_runner(self, values: Sequence[Any]) -> Runner:
         try:
@@ -108,7 +117,7 @@ class Region:
     def _lower(self, values: Sequence[Any]) -> Runner:
         known: list[Any] = []
         floats: list[int] = []
-        for place, value in enumerate(values):
+        for place, value in enumerate(self._without_runtime_ints(values)):
             if isinstance(value, Tensor) and type(value) not in PLAIN_TENSORS:
                 raise Unfusable(f"a tensor is a {type(value).__name__}")
             if isinstance(value, Tensor):
@@ -117,7 +126,9 @@ class Region:
             floats += [place] * isinstance(known[-1], Scalar)
         tensors = [place for place, each in enumerate(known) if isinstance(each, Input)]
 
-        lowering = Lowering(self._options, autocast_dtype())
+        records = is_grad_enabled() and any(values[place].requires_grad for place in tensors)
+        lowering = Lowering(self._options, autocast_dtype(), records)
+        lowering.ints += [0] * len(self._runtime_ints)
         lowered = []
         for call in self._calls:
             args, kwargs = mapped(Node, lowering.memory.current, call.arguments(known))
@@ -129,7 +140,6 @@ class Region:
         outputs = leaves(Node, results)
         if not tensors or any(isinstance(each.base, Scalar) for each in outputs):
             raise Unfusable("a result is on the CPU")
-        records = is_grad_enabled() and any(values[place].requires_grad for place in tensors)
         needs = [records and values[place].requires_grad for place in tensors]
         wanted = [known[place] for place in itertools.compress(tensors, needs)]
         compiled = Compiled(
@@ -140,7 +150,7 @@ class Region:
             pinned=_pinned(lowered, wanted) if self._options.save_matmuls else None,
         )
         compiled.prepare(needs)
-        return self._runner(compiled, records, tensors, floats, results, len(values))
+        return self._runner(compiled, records, tensors, floats, lowering.ints, results, len(values))
 
     def _runner(
         self,
@@ -148,13 +158,15 @@ class Region:
         records: bool,
         tensors: list[int],
         floats: list[int],
+        ints: list[int],
         results: list[Any],
         count: int,
     ) -> Runner:
         run = compiled if records else compiled.without_autograd()
         is_flat = all(isinstance(each, Node) for each in results)
-        if is_flat and len(tensors) == count and not compiled.updated:
+        if is_flat and len(tensors) == count and not compiled.updated and not ints:
             return run
+        constants = ints[len(self._runtime_ints) :]
 
         def runner(values: Sequence[Any]) -> Sequence[Any]:
             inputs = [values[place] for place in tensors]
@@ -163,11 +175,23 @@ class Region:
                     return self.on_aten(
                         values, "it updates a tensor that overlaps another argument"
                     )
-            found = run(inputs, [float(values[place]) for place in floats])
+            changing = [values[slot] for slot in self._runtime_ints]
+            found = run(inputs, [float(values[place]) for place in floats], changing + constants)
             remaining = iter(found)
             return found if is_flat else mapped(Node, lambda _: next(remaining), results)
 
         return runner
+
+
+def _runtime_int_slots(calls: Sequence[Call], outputs: Sequence[Ref]) -> list[int]:
+    """Returns the arguments that serve only as run-time ints, and so need no plan of their own."""
+    uses = Counter([*outputs, *(ref for call in calls for ref in call.reads)])
+    as_ints: Counter[Ref] = Counter()
+    for call in calls:
+        if rule := RULES.get(call.function):
+            as_ints.update(leaves(Ref, rule.runtime_ints(call.args, call.kwargs)))
+    first_result = calls[0].result.slot
+    return [ref.slot for ref in as_ints if as_ints[ref] == uses[ref] and ref.slot < first_result]
 
 
 def _pinned(lowered: Sequence[tuple[Call, Any, Any]], wanted: Sequence[Node]) -> set[Node]:

@@ -62,7 +62,7 @@ def forward(
     stride, dilation = listed(stride), listed(dilation)
     if isinstance(padding, str):
         window = [weight.shape[2 + axis] for axis in range(spatial_axes)]
-        padding, extra = named_padding(label, padding, window, stride, dilation)
+        padding, extra = convolution.named_padding(label, padding, window, stride, dilation)
     else:
         padding, extra = listed(padding), [0]
     arguments = input, weight, bias, stride, padding, dilation, groups, residual, activation
@@ -75,24 +75,6 @@ def forward(
         prefer_aten_until_tuned=prefer_aten_until_tuned,
     )
     return _in_public_terms(call) if torch.compiler.is_exporting() else _forward(*call[1:])
-
-
-def named_padding(
-    label: str, name: str, window: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> tuple[list[int], list[int]]:
-    """At both ends, and what more there is at the far one."""
-    if name == "valid":
-        return [0], [0]
-    if name != "same":
-        raise RuntimeError(f"{label}: invalid padding string {name!r}; expected 'valid' or 'same'")
-    if any(each > 1 for each in stride):
-        raise RuntimeError(
-            f"{label}: padding='same' is not supported for strided convolutions, "
-            f"and the stride is {tuple(stride)}"
-        )
-    spacings = [*dilation, *dilation, 1, 1]  # the operator refuses a bad dilation
-    totals = [abs(each) * (taps - 1) for each, taps in zip(spacings, window, strict=False)]
-    return [total // 2 for total in totals], [total % 2 for total in totals]
 
 
 def _in_public_terms(call: ConvArgs) -> Tensor:

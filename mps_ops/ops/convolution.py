@@ -4,13 +4,33 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mps_ops.compiler.ir.nodes import Node, Unfusable
+from mps_ops.compiler.lowering.context import Context
+from mps_ops.compiler.lowering.rules import Ints, lowers, operator_checks
+from mps_ops.compiler.trees import leaves
+from mps_ops.families.checks import Operand
 from mps_ops.families.conv.args import LABELS, SCHEMA, ConvArgs, listed, require_ranks
 from mps_ops.families.conv.planner import plan_conv
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.conv.reference import reference
-from mps_ops.ops import conv_gradients
+from mps_ops.ops import conv_gradients, conv_primitive
 from mps_ops.ops.operator import LOWER_PRECISION, Operator
 from mps_ops.runtime import private_torch
+
+
+def _rule(read: Callable[..., ConvArgs]) -> Callable[..., Node]:
+    def lower(
+        context: Context, *args: Node | Ints | str | None, **named: Node | Ints | str | None
+    ) -> Node:
+        with operator_checks():
+            call = read(*args, **named)
+        if leaves(
+            Node, (call.stride, call.padding, call.dilation, call.groups, call.output_padding)
+        ):
+            raise Unfusable("it has a tensor for a size")
+        return conv_primitive.lower(context, call)
+
+    return lower
 
 
 def _register(
@@ -30,34 +50,59 @@ def _register(
         planner=lambda plan, *args: plan_conv(plan, read(*args[results:]), *args[:results]),
         differentiable=lambda *args: picked(conv_gradients.record(read(*args))),
         autocast=LOWER_PRECISION,
+        lower=_rule(read),
     ).register()
 
 
+def named_padding(
+    label: str, name: str, window: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    """Returns the padding at both ends, and the extra padding at the far one."""
+    if name == "valid":
+        return [0], [0]
+    if name != "same":
+        raise RuntimeError(f"{label}: invalid padding string {name!r}; expected 'valid' or 'same'")
+    if any(step > 1 for step in stride):
+        raise RuntimeError(
+            f"{label}: padding='same' is not supported for strided convolutions, "
+            f"and the stride is {tuple(stride)}"
+        )
+    spacings = [*dilation, *dilation, 1, 1]  # the operator refuses a bad dilation
+    totals = [abs(spacing) * (taps - 1) for spacing, taps in zip(spacings, window, strict=False)]
+    return [total // 2 for total in totals], [total % 2 for total in totals]
+
+
 def _forward_call(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
+    spatial_axes: int,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
-    residual: Any = None,
+    residual: Operand | None = None,
     activation: str = "none",
 ) -> ConvArgs:
-    require_ranks("conv2d", input, weight, 2)
-    window = listed(stride), listed(padding), listed(dilation)
-    return ConvArgs(ConvPass.FORWARD, input, weight, bias, *window, groups, residual, activation)
+    label, stride, dilation, extra = f"conv{spatial_axes}d", listed(stride), listed(dilation), [0]
+    require_ranks(label, input, weight, spatial_axes)
+    if isinstance(padding, str):
+        padding, extra = named_padding(label, padding, weight.shape[2:], stride, dilation)
+    window = stride, listed(padding), dilation, groups
+    return ConvArgs(
+        ConvPass.FORWARD, input, weight, bias, *window, residual, activation, extra_padding=extra
+    )
 
 
-def transposed_call(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    output_padding: int | Sequence[int] = 0,
+def _transposed_call(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: int | Sequence[int] = 1,
+    dilation: Ints = 1,
 ) -> ConvArgs:
     require_ranks("conv_transpose2d", input, weight, 2)
     window = listed(stride), listed(padding), listed(dilation)
@@ -76,13 +121,13 @@ conv2d = _register(
     "conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
     'int[2] dilation=1, int groups=1, Tensor? residual=None, str activation="none")',
     ConvPass.FORWARD,
-    _forward_call,
+    functools.partial(_forward_call, 2),
 )
 conv_transpose2d = _register(
     "conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, "
     "int[2] padding=0, int[2] output_padding=0, int groups=1, int[2] dilation=1)",
     ConvPass.TRANSPOSED,
-    transposed_call,
+    _transposed_call,
 )
 # These take all of a ConvArgs but its role.
 PRIVATE = {
@@ -95,3 +140,7 @@ _register(  # gradients.py calls it by name
     functools.partial(ConvArgs, ConvPass.FORWARD),
     results=2,
 )
+
+lowers("conv1d", takes_context=True)(_rule(functools.partial(_forward_call, 1)))
+lowers("conv2d", takes_context=True)(_rule(functools.partial(_forward_call, 2)))
+lowers("conv_transpose2d", takes_context=True)(_rule(_transposed_call))

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mps_ops.compiler.ir.nodes import Node
+from mps_ops.compiler.lowering import matmuls
+from mps_ops.compiler.lowering.context import Context
 from mps_ops.families.activations import ACTIVATIONS, require_known_activation
 from mps_ops.families.checks import Operand, require_alike, require_broadcast
 from mps_ops.families.gemm.geometry import Gemm
@@ -73,6 +76,19 @@ def _as_gemm(
     if len(input.shape) == 1:
         out = out.unsqueezed(0)
     return Gemm.of(input, weight.transposed(), out, bias, residual, activation, preactivation)
+
+
+def _lower(
+    context: Context,
+    input: Node,
+    weight: Node,
+    bias: Node | None = None,
+    residual: Node | None = None,
+    activation: str = "none",
+) -> Node:
+    result = matmuls.linear(context, input, weight, bias)
+    residual = residual and context.autocast_operand(residual)
+    return matmuls.with_epilogue(result, residual, activation)
 
 
 class _Linear(torch.autograd.Function):
@@ -147,6 +163,7 @@ def _register(name: str, *, prefer_aten_until_tuned: bool) -> private_torch.OpOv
         planner=planner,
         differentiable=lambda *args: _Linear.apply(*args, prefer_aten_until_tuned)[0],
         autocast=LOWER_PRECISION,
+        lower=_lower,
     ).register()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mps_ops.compiler.lowering import matmuls
 from mps_ops.families.checks import Operand, require_alike
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.planner import plan_gemm
@@ -87,4 +88,5 @@ matmul = Operator(
     planner=lambda plan, *args: plan_gemm(plan, _as_gemm(*args)),
     differentiable=_Matmul.apply,
     autocast=LOWER_PRECISION,
+    lower=matmuls.matmul,
 ).register()

@@ -12,7 +12,6 @@ from mps_ops.compiler.compiled import Compiled, as_gradients_of
 from mps_ops.compiler.ir import aten, autodiff, nodes
 from mps_ops.compiler.ir.nodes import Input, Node, float_node
 from mps_ops.compiler.lowering import norm_checks, norms
-from mps_ops.compiler.lowering.rules import lowers_operators
 from mps_ops.compiler.scheduling.schedule import Schedule
 from mps_ops.families.activations import ACTIVATIONS
 from mps_ops.ops.operator import Operator
@@ -145,9 +144,9 @@ def _register(schema: str, read: Callable[..., Norm]) -> private_torch.OpOverloa
         planner=lambda plan, out, *args: _plan_forward(plan, out, read(*args)),
         differentiable=differentiable,
         autocast=name,
+        lower=lambda context, *args, **named: read(*args, **named).lowered(),
     )
     op = operator.register()
-    lowers_operators(op)(lambda context, *args, **named: read(*args, **named).lowered())
     return op
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.compiler.lowering.rules import lowers_operators
 from mps_ops.families.checks import Operand, require_metal_type
 from mps_ops.registry.selection import PLANNERS
 from mps_ops.runtime import dispatch, private_torch, tracing
@@ -41,6 +42,7 @@ class Operator:
     # These ints stay out of the plan's key. Each function maps the arguments to inclusive bounds.
     runtime_ints: Mapping[str, Callable[..., tuple[int, int]]] = field(default_factory=dict)
     dtypes: Callable[..., Sequence[torch.dtype]] | None = None  # by default, the first tensor's
+    lower: Callable[..., object] | None = None  # (context, *arguments), with nodes for tensors
     channels_last: Callable[..., bool] = lambda *args: False  # whether the results are
 
     @functools.cached_property
@@ -92,6 +94,8 @@ class Operator:
                 or self.autocast in private_torch.names_under_autocast(key)
             ):
                 _library.impl(op, self._autocast_kernel(device, key), key)
+        if self.lower:
+            lowers_operators(op)(self.lower)
         return op
 
     def plan(self, plan: Plan, *args: object) -> list[TensorMeta]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from mps_ops.compiler.compiled import as_gradients_of
-from mps_ops.compiler.ir import autodiff, products, shaping
+from mps_ops.compiler.ir import autodiff, shaping
+from mps_ops.compiler.ir.matmul import Matmul
 from mps_ops.compiler.ir.nodes import Input, Node, pointwise, where
 from mps_ops.compiler.lowering import norms
 from mps_ops.compiler.lowering.activations import FORMULAS
@@ -14,6 +15,7 @@ from mps_ops.compiler.scheduling.schedule import Schedule
 from mps_ops.families.conv.args import ConvArgs
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.gemm.configs import GemmConfig
+from mps_ops.ops.conv_primitive import convolution
 from mps_ops.registry.family import KERNEL_SETS, KernelSet
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Kernel, Plan
@@ -33,12 +35,12 @@ def _maths(x: Node, y: Node) -> Node:
 
 
 def _gate(x: Node, weight: Node, up: Node) -> Node:
-    return FORMULAS["silu"](products.matmul(x, weight, prefer_aten_until_tuned=False)) * up
+    return FORMULAS["silu"](Matmul(prefer_aten_until_tuned=False)(x, weight)) * up
 
 
 def _scaled_convolution(x: Node, weight: Node, scale: Node) -> Node:
     call = ConvArgs(ConvPass.FORWARD, x, weight, groups=x.shape[1] // weight.shape[1])
-    return FORMULAS["relu"](products.convolution(call) * scale)
+    return FORMULAS["relu"](convolution(call) * scale)
 
 
 SampleProgram = tuple[Callable[..., Node], Sequence[Sequence[int]]]

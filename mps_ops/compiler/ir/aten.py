@@ -1,15 +1,15 @@
 """Computes nodes with ATen: for fallbacks, and for views that autograd must see."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from mps_ops.codegen.operations import OPERATIONS, reduce_in_torch
-from mps_ops.compiler.ir import nodes
-from mps_ops.compiler.ir.nodes import Node, StridedView, View
-from mps_ops.families.conv.reference import reference
-from mps_ops.families.gemm.reference import multiply_rows
+from mps_ops.compiler.ir import layouts, nodes
+from mps_ops.compiler.ir.nodes import KernelCall, Node, SliceStore, StridedView, View
+from mps_ops.runtime.runtime_values import CallInt
 
 
 def evaluate(
@@ -18,7 +18,7 @@ def evaluate(
     floats: Sequence[float],
     device: torch.device,
 ) -> list[Tensor]:
-    """Each result is fresh, with its node's dtype and strides."""
+    """Returns a fresh tensor for each root, with the root's dtype and strides."""
     values = values_of(roots, known, floats, device)
     return [blank_for(root, device).copy_(value) for root, value in zip(roots, values, strict=True)]
 
@@ -28,11 +28,22 @@ def values_of(
     known: Mapping[Node, Tensor],
     floats: Sequence[float],
     device: torch.device,
+    ints: Sequence[int] = (),
 ) -> list[Tensor]:
+    """Returns each root's value in any layout, by operations that autograd and vmap can see."""
     values = dict(known)
+    results: dict[Node, Sequence[Tensor]] = {}
     for node in nodes.ancestry(roots, known.__contains__):
-        if node not in known:
-            values[node] = _value(node, [values[each] for each in node.sources], floats, device)
+        if node in known:
+            continue
+        if isinstance(node, KernelCall) and not node.is_empty:
+            operands = (values[source].to(source.dtype) for source in node.sources)
+            results[node] = results_of(node, operands, ints)
+            values[node] = results[node][0]
+        elif isinstance(node, nodes.Output):
+            values[node] = results[node.sources[0]][node.index]
+        else:
+            values[node] = _value(node, [values[source] for source in node.sources], floats, device)
     return [values[root].to(root.dtype) for root in roots]
 
 
@@ -53,9 +64,10 @@ def _value(
         return torch.tensor(node.value, dtype=torch.float64).to(node.dtype).to(device)
     if isinstance(node, nodes.Position):
         return torch.arange(node.numel, dtype=torch.float32, device=device)
-    if isinstance(node, nodes.Product):
-        return product(node, *(each.to(node.dtype) for each in operands))
-    operands = [each.float() if each.is_floating_point() else each for each in operands]
+    if isinstance(node, nodes.Gather):
+        table, indices = operands
+        return table.take_along_dim(indices.long().clamp(0, table.shape[node.axis] - 1), node.axis)
+    operands = [x.float() if x.is_floating_point() else x for x in operands]
     if isinstance(node, nodes.Reduce):
         return reduce_in_torch(node.op, node.axes, *operands)
     if isinstance(node, nodes.Partial):
@@ -71,17 +83,39 @@ def _value(
 def _partial(node: nodes.Partial, terms: Tensor) -> Tensor:
     *kept, count = node.shape
     rows = terms.movedim(node.axes, tuple(range(-len(node.axes), 0))).flatten(-len(node.axes))
-    slices = [reduce_in_torch(node.op, (-1,), each) for each in rows.tensor_split(count, -1)]
+    slices = [reduce_in_torch(node.op, (-1,), part) for part in rows.tensor_split(count, -1)]
     return torch.cat(slices, -1).view(*kept, count)
 
 
-def product(node: nodes.Product, *operands: Tensor) -> Tensor:
-    if isinstance(node, nodes.Convolution):
-        return reference(node.call(*operands))[0]
-    left, right, *addend = operands
-    if addend and right.dim() == 2 and addend[0].shape == right.shape[1:]:
-        return multiply_rows(left, right, addend[0])
-    return sum(addend, left @ right)
+def results_of(
+    call: KernelCall, operands: Iterable[Tensor], ints: Sequence[int]
+) -> Sequence[Tensor]:
+    """Runs a primitive's reference, with the values of its run-time ints."""
+    primitive = copy.copy(call.primitive)
+    for name, value in vars(call.primitive).items():
+        if isinstance(value, CallInt):
+            vars(primitive)[name] = ints[value.position]
+    return primitive.reference(*operands)
+
+
+def laid_out(tensor: Tensor, node: Node) -> Tensor:
+    """Returns the tensor, or a copy, with exactly the node's strides and no storage offset."""
+    is_alike = layouts.same_layout(node.shape, node.strides, tensor.stride())
+    if is_alike and not tensor.storage_offset():
+        return tensor.as_strided(node.shape, node.strides)  # along axes of size 1 too
+    return blank_for(node, tensor.device).copy_(tensor)
+
+
+def store(
+    node: SliceStore, buffer: Tensor, values: Mapping[Node, Tensor], ints: Sequence[int]
+) -> None:
+    """Does a SliceStore's work on the tensor that holds its target."""
+    stored, _, *on_device = node.sources
+    start = ints[node.start.position] if node.start else sum(int(values[x]) for x in on_device)
+    offset = buffer.storage_offset() + node.offset
+    if node.last_start:
+        offset += min(max(start, 0), node.last_start) * node.strides[node.axis]
+    buffer.as_strided(node.shape, node.strides, offset).copy_(values[stored])
 
 
 def view_of(node: Node, base: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The nodes. Each is a tensor of known shape, and has the strides that it would have if stored.
+"""The nodes of the IR. Each is a tensor of known shape, with the strides it would be stored in.
 
 A floating node's dtype says only how it would be stored: the arithmetic is all in float32.
 lowering/rounding.py decides which values are rounded even if they are not stored.
@@ -6,23 +6,27 @@ lowering/rounding.py decides which values are rounded even if they are not store
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from mps_ops.codegen.operations import kind_of
 from mps_ops.compiler.ir import layouts
 from mps_ops.compiler.ir.layouts import Sizes
-from mps_ops.families.conv.args import ConvArgs
+from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
 from mps_ops.runtime.causes import Declined
+from mps_ops.runtime.plan import Plan
+from mps_ops.runtime.runtime_values import CallInt
+from mps_ops.runtime.tensor_meta import TensorMeta
 
 _serials = itertools.count()
 
 
 class Unfusable(Declined):
-    """A valid call, perhaps, that the engine cannot do. Its text is the reason."""
+    """The compiler declines a call, which may well be valid. Its text is the reason."""
 
 
 @dataclass(eq=False, repr=False)
@@ -48,12 +52,22 @@ class Node:
 
     @property
     def base(self) -> "Node":
-        """The node whose memory it lies in."""
+        """Returns the node that this is a view of, or itself."""
         return self
 
     @property
+    def storage(self) -> "Node":
+        """Returns the node that owns the memory, which all of its versions share."""
+        return self
+
+    @property
+    def overwritten(self) -> list["Node"]:
+        """Returns the nodes whose memory this one writes to."""
+        return []
+
+    @property
     def offset(self) -> int:
-        """In that of its base."""
+        """Returns where it starts in its base, in elements."""
         return 0
 
     @property
@@ -105,14 +119,15 @@ class Node:
     __radd__, __rmul__ = __add__, __mul__
 
 
-Operand = Node | float  # a bare number is a constant of the engine's own, and goes into the source
+Operand = (
+    Node | float
+)  # a bare number is a constant of the compiler's own, and goes into the source
 
 
 @dataclass(eq=False, repr=False)
 class Input(Node):
     @classmethod
-    def like(cls, tensor: Any) -> "Input":
-        """`tensor` is a Tensor, a TensorMeta or a Node."""
+    def like(cls, tensor: torch.Tensor | TensorMeta | Node) -> "Input":
         strides = tensor.stride() if isinstance(tensor, torch.Tensor) else tensor.strides
         return cls(tuple(tensor.shape), tensor.dtype, tuple(strides), ())
 
@@ -124,7 +139,7 @@ class Literal(Node):
 
 @dataclass(eq=False, repr=False)
 class Scalar(Node):
-    """A user's number, or one that follows from a size. Kernels get it as a parameter."""
+    """This is a user's number, or one that follows from a size. It is a kernel parameter."""
 
     value: float = 0.0
     position: int | None = None  # among the floats of a call, if it changes from one to the next
@@ -133,7 +148,7 @@ class Scalar(Node):
 
 @dataclass(eq=False, repr=False)
 class Pointwise(Node):
-    """Its sources broadcast. It is one of OPERATIONS, or has the value of its first source:
+    """This applies one of OPERATIONS to its broadcast sources, or passes the first one on:
 
     copy   may change the dtype or the layout
     keep   must be stored
@@ -144,20 +159,13 @@ class Pointwise(Node):
 
 
 @dataclass(eq=False, repr=False)
-class Write(Node):
-    """Stores its source over an input."""
-
-    target: Input
-
-
-@dataclass(eq=False, repr=False)
 class Position(Node):
-    """0, 1, 2 and so on, along its one axis."""
+    """This counts 0, 1, 2 and so on along its one axis."""
 
 
 @dataclass(eq=False, repr=False)
 class Reduce(Node):
-    """One of REDUCTIONS. It keeps the axes, with size 1."""
+    """This applies one of REDUCTIONS, and keeps the reduced axes with size 1."""
 
     op: str
     axes: tuple[int, ...]
@@ -169,7 +177,7 @@ class Reduce(Node):
 
 @dataclass(eq=False, repr=False)
 class Partial(Node):
-    """A Reduce that leaves one result for each slice of the terms, along a new last axis."""
+    """This reduces each slice of the terms on its own, into a new last axis."""
 
     op: str
     axes: tuple[int, ...]
@@ -188,12 +196,16 @@ class View(Node):
         return self.sources[0].base
 
     @property
+    def storage(self) -> Node:
+        return self.sources[0].storage
+
+    @property
     def offset(self) -> int:
         return self.sources[0].offset
 
 
 class AxisMap(NamedTuple):
-    """A source's index along one axis: start + step * the view's index along `axis`."""
+    """An index of the source is start + step * the view's index along `axis`."""
 
     axis: int | None
     start: int = 0
@@ -202,7 +214,7 @@ class AxisMap(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class StridedView(View):
-    """Permutes, slices, selects and expands."""
+    """This permutes, slices, selects and expands its source."""
 
     axis_maps: tuple[AxisMap, ...]
     detaches: bool = False
@@ -222,31 +234,113 @@ class Reshape(View):
     pass
 
 
+class Primitive(ABC):
+    """A primitive is work that a family's own kernels do.
+
+    Each is a dataclass of the call's attributes. One that is a CallInt is a run-time int, which
+    `plan` gives to Plan.bounded(), and `reference` sees as a plain int.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Returns its name in traces."""
+
+    @property
+    def takes_epilogue(self) -> bool:
+        """Returns whether `plan` can run a generated program on the first result."""
+        return False
+
+    @property
+    def mutates(self) -> Sequence[int]:
+        """Returns the positions of the operands that it writes to."""
+        return ()
+
+    @abstractmethod
+    def meta(self, *operands: TensorMeta) -> Sequence[TensorMeta]:
+        """Returns the shape, dtype and strides of each result."""
+
+    @abstractmethod
+    def reference(self, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Computes the results with ATen, in any layout."""
+
+    @abstractmethod
+    def plan(
+        self,
+        plan: Plan,
+        operands: Sequence[TensorMeta],
+        results: Sequence[TensorMeta],
+        epilogue: EpilogueBinding | None,
+    ) -> None:
+        """Adds the launches that fill the results, or raises Unsupported."""
+
+    def vjp(self, call: "KernelCall", *grads: Node) -> Sequence[Node | None]:
+        """Returns each operand's gradient, given each result's."""
+        raise Unfusable(f"we have no gradient for {self.name}")
+
+
 @dataclass(eq=False, repr=False)
-class Product(Node):
-    """Of two sources, plus a third if there is one. They are all of its own dtype."""
+class KernelCall(Node):
+    """This calls a primitive on its sources, and stands for the first result."""
 
-    prefer_aten_until_tuned: bool  # see plan_gemm
+    primitive: Primitive
+    further_results: tuple[TensorMeta, ...]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.numel or self.further_results or self.primitive.mutates)
+
+    @property
+    def overwritten(self) -> list[Node]:
+        return [self.sources[position].base for position in self.primitive.mutates]
 
 
 @dataclass(eq=False, repr=False)
-class Matmul(Product):
-    """The sources have two axes or more, but for the addend, which broadcasts."""
+class Output(Node):
+    """This is a further result of its source, a KernelCall. The index counts from 1."""
 
-    label: str
+    index: int
 
 
 @dataclass(eq=False, repr=False)
-class Convolution(Product):
-    settings: ConvArgs  # less its tensors
+class Gather(Node):
+    """This is torch.take_along_dim of its two sources, but it clamps an index that is too far."""
 
-    def call(self, source: Any, other: Any, bias: Any = None) -> ConvArgs:
-        return self.settings._replace(
-            source=source,
-            other=other,
-            bias=bias,
-            prefer_aten_until_tuned=self.prefer_aten_until_tuned,
-        )
+    axis: int
+
+
+@dataclass(eq=False, repr=False)
+class SliceStore(Node):
+    """This writes its first source over its second, which is usually a view.
+
+    The target may move along `axis` at run time, by at most `last_start`. It moves by `start`,
+    whose bounds the executor checks; or by a third source, which the kernel clamps.
+    """
+
+    axis: int = 0
+    last_start: int = 0
+    start: CallInt | None = None
+
+    @property
+    def target(self) -> Node:
+        return self.sources[1]
+
+    @property
+    def offset(self) -> int:
+        return self.target.offset
+
+    @property
+    def overwritten(self) -> list[Node]:
+        return [self.target.base]
+
+
+@dataclass(eq=False, repr=False)
+class Updated(Node):
+    """This is its second source after the first has written to it. Later reads depend on this."""
+
+    @property
+    def storage(self) -> Node:
+        return self.sources[1].storage
 
 
 _WIDEST = {"float": torch.float32, "long": torch.int64, "bool": torch.bool}
@@ -267,11 +361,11 @@ def float_node(position: int = 0) -> Scalar:
 
 def pointwise(op: str, *operands: Operand, dtype: torch.dtype | None = None) -> Node:
     """The operands are of one kind, but for the condition of a "where"."""
-    alike = (each.kind for each in operands[op == "where" :] if isinstance(each, Node))
+    alike = (x.kind for x in operands[op == "where" :] if isinstance(x, Node))
     widest = _WIDEST[next(alike, "float")]
-    sources = tuple(each if isinstance(each, Node) else literal(each, widest) for each in operands)
-    shape = layouts.broadcast_shape(*(each.shape for each in sources))
-    spread = (layouts.broadcast_strides(each.shape, each.strides, shape) for each in sources)
+    sources = tuple(x if isinstance(x, Node) else literal(x, widest) for x in operands)
+    shape = layouts.broadcast_shape(*(source.shape for source in sources))
+    spread = (layouts.broadcast_strides(x.shape, x.strides, shape) for x in sources)
     strides = layouts.strides_in(layouts.memory_order(shape, *spread), shape)
     return Pointwise(shape, dtype or (torch.bool if op in _TESTS else widest), strides, sources, op)
 
@@ -285,13 +379,13 @@ def with_gradient_of(value: Node, model: Node) -> Node:
 
 
 def copy(node: Node, dtype: torch.dtype | None = None, strides: Sizes | None = None) -> Node:
-    """Within one kind, and with no rounding until it is stored."""
+    """Returns a copy within one kind of dtype, which is not rounded until it is stored."""
     strides = layouts.strides_in(node.order, node.shape) if strides is None else strides
     return Pointwise(node.shape, dtype or node.dtype, strides, (node,), "copy")
 
 
 def stored_as(node: Node, dtype: torch.dtype | None = None, strides: Sizes | None = None) -> Node:
-    """The node itself if it already is."""
+    """Returns the node itself if it has this dtype and layout, and otherwise a copy."""
     is_laid_out = strides is None or layouts.same_layout(node.shape, node.strides, strides)
     return node if is_laid_out and dtype in (None, node.dtype) else copy(node, dtype, strides)
 
@@ -299,7 +393,7 @@ def stored_as(node: Node, dtype: torch.dtype | None = None, strides: Sizes | Non
 def ancestry(
     roots: Iterable[Node], stops: Callable[[Node], bool] = lambda node: False
 ) -> list[Node]:
-    """The roots and all that they need, sources first. It goes no further where it `stops`."""
+    """Returns the roots and all that they need, sources first. It goes no further at `stops`."""
     found: set[Node] = set()
     waiting = list(roots)
     while waiting:
@@ -315,10 +409,10 @@ def rebuilt(
     substitutes: dict[Node, Node],
     change: Callable[[Node], Node] = lambda node: node,
 ) -> dict[Node, Node]:
-    """A copy of the graph, by old node. A substitute has the strides of what it stands for."""
+    """Maps each node to a copy. A substitute must have the strides of what it stands for."""
     new = dict(substitutes)
     for node in ancestry(roots, substitutes.__contains__):
         if node not in new:
-            sources = tuple(new[each] for each in node.sources)
+            sources = tuple(new[source] for source in node.sources)
             new[node] = change(replace(node, sources=sources)) if sources else node
     return new

@@ -69,7 +69,7 @@ def expand(source: Node, shape: Sequence[int]) -> Node:
 
 
 def reshape(source: Node, shape: Sequence[int]) -> Node:
-    """Of a contiguous copy, where the strides allow no view."""
+    """Returns a view, which is of a contiguous copy if the strides allow no other."""
     shape = tuple(shape)
     if math.prod(shape) != source.numel or min(shape, default=0) < 0:
         raise Unfusable(f"the shape {shape} does not hold the elements of {source.shape}")
@@ -90,7 +90,7 @@ def without_axes(source: Node, axes: Iterable[int]) -> Node:
 
 
 def viewed_again(view: Node, base: Node) -> Node:
-    """The same view of another base."""
+    """Returns the same view of another base."""
     if not isinstance(view, View):
         return base
     source = viewed_again(view.sources[0], base)
@@ -99,12 +99,30 @@ def viewed_again(view: Node, base: Node) -> Node:
     return reshape(source, view.shape)
 
 
+def scattered(view: StridedView, values: Node) -> Node:
+    """Inverts a view: returns its source's shape, with the values where it lies and 0 elsewhere."""
+    picked = [axis_map.axis for axis_map in view.axis_maps]
+    shape = [1 if axis is None else view.shape[axis] for axis in picked]
+    inverse = [AxisMap(picked.index(axis) if axis in picked else None) for axis in range(view.rank)]
+    values = strided_view(values, shape, inverse)
+    for axis, (_, start, step) in enumerate(view.axis_maps):
+        count, size = shape[axis], view.sources[0].shape[axis]
+        if step > 1 and count > 1:
+            spaced = pad(unsqueeze(values, axis + 1), axis + 1, 0, step - 1)
+            spaced = reshape(spaced, with_size(values.shape, axis, count * step))
+            count = min(count * step, size - start)
+            values = narrow(spaced, axis, 0, count)
+        if count != size:
+            values = pad(values, axis, start, size - start - count)
+    return values
+
+
 def with_size(shape: Sizes, axis: int, size: int) -> Sizes:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def meta_of(node: Node) -> TensorMeta:
-    """For the operators' own shape rules."""
+    """Describes a node to the checks and planners of the families."""
     return TensorMeta(0, torch.device("mps"), node.dtype, node.shape, node.strides)
 
 
@@ -113,13 +131,13 @@ def lies_channels_last(node: Node) -> bool:
 
 
 def cat(parts: Sequence[Node], axis: int, dtype: torch.dtype) -> Node:
-    if len({with_size(each.shape, axis, 0) for each in parts}) > 1:
-        raise Unfusable(f"the shapes {[each.shape for each in parts]} differ off axis {axis}")
+    if len({with_size(part.shape, axis, 0) for part in parts}) > 1:
+        raise Unfusable(f"the shapes {[part.shape for part in parts]} differ off axis {axis}")
     if len(parts) > _PARTS_OF_A_CAT:
         half = len(parts) // 2
         parts = [cat(parts[:half], axis, dtype), cat(parts[half:], axis, dtype)]
-    shape = with_size(parts[0].shape, axis, sum(each.shape[axis] for each in parts))
-    laid_out = [each for each in parts if any(each.strides)]
+    shape = with_size(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    laid_out = [part for part in parts if any(part.strides)]
     strides = dense_strides(shape, bool(laid_out) and all(map(lies_channels_last, laid_out)))
     return Cat(shape, dtype, strides, tuple(parts), axis)
 

@@ -11,8 +11,8 @@ from mps_ops.compiler.lowering import (
     activations,
     arithmetic,
     conversions,
+    matmuls,
     norms,
-    products,
     reductions,
     rounding,
     views,
@@ -44,9 +44,12 @@ _NEVER_WIDENED = {
 class Lowering(Context):
     """Builds one graph, call by call."""
 
-    def __init__(self, options: Options, autocast: torch.dtype | None) -> None:
+    def __init__(
+        self, options: Options, autocast: torch.dtype | None, records: bool = False
+    ) -> None:
+        """`records` says whether autograd will see the graph."""
         super().__init__(options, autocast)
-        self.memory = Memory()
+        self.memory = Memory(records)
 
     def call(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

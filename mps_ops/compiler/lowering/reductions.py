@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from mps_ops.compiler.ir import nodes, products, shaping
+from mps_ops.compiler.ir import nodes, shaping
+from mps_ops.compiler.ir.matmul import as_matmul
 from mps_ops.compiler.ir.nodes import Node, Unfusable, pointwise, scalar, where
 from mps_ops.compiler.lowering.arithmetic import extreme
 from mps_ops.compiler.lowering.context import Context
@@ -43,10 +44,7 @@ def contiguous_as(value: Node, dtype: torch.dtype) -> Node:
 
 
 def _total(context: Context, terms: Node, axes: Sequence[int]) -> Node:
-    product = products.as_product(
-        terms, axes, prefer_aten_until_tuned=context.options.prefer_aten_until_tuned
-    )
-    return product or shaping.reduce("sum", terms, axes)
+    return as_matmul(terms, axes, context.matmul()) or shaping.reduce("sum", terms, axes)
 
 
 @lowers("sum", takes_context=True)

@@ -5,7 +5,7 @@ import inspect
 import numbers
 import operator
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import UnionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from mps_ops.compiler.ir.nodes import Node, Unfusable
 from mps_ops.runtime import private_torch
+from mps_ops.runtime.runtime_values import CallInt
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Ints = int | Sequence[int]
@@ -59,6 +60,18 @@ class Rule(NamedTuple):
                 if not _is_of_type(value, parameter.annotation):
                     raise Unfusable(f"we cannot take {value!r} for its {name}")
         return self.lower(*args, **kwargs)
+
+    def runtime_ints(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        """Returns the arguments whose annotations say that they may be a CallInt."""
+        parameters = dict(
+            list(inspect.signature(self.lower).parameters.items())[self.takes_context :]
+        )
+        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        return [
+            given.get(name)
+            for name, parameter in parameters.items()
+            if CallInt in typing.get_args(parameter.annotation)
+        ]
 
 
 def _is_of_type(value: object, annotation: Any) -> bool:

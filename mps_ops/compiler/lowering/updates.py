@@ -1,14 +1,15 @@
-"""In-place updates, as new nodes. Later readers of the tensor, or of a view, get those."""
+"""Turns in-place updates into new nodes, which later readers of the tensor or of a view get."""
 
 import torch
 
-from mps_ops.compiler.ir import autodiff, layouts, nodes, shaping
-from mps_ops.compiler.ir.nodes import AxisMap, Input, Node, StridedView, Unfusable, View
+from mps_ops.compiler.ir import layouts, memory, nodes, shaping
+from mps_ops.compiler.ir.nodes import Input, Node, StridedView, Unfusable, View
 from mps_ops.compiler.lowering.promotion import finished_as
 
 
 class Memory:
-    def __init__(self) -> None:
+    def __init__(self, records: bool) -> None:
+        self._records = records
         self._latest: dict[Node, Node] = {}  # by the base that a tensor began as
         self._origins: dict[Node, Node] = {}
 
@@ -17,7 +18,7 @@ class Memory:
         return node if latest is node.base else shaping.viewed_again(node, latest)
 
     def as_output(self, node: Node) -> Node:
-        """What has updated an input is that input again, or a view of it."""
+        """Returns the node's latest value, but an updated input as that input again."""
         origin = self._origin(node)
         if isinstance(origin, Input) and origin in self._latest:
             return shaping.viewed_again(node, origin)
@@ -33,9 +34,24 @@ class Memory:
         origin, target = self._origin(target), self.current(target)
         if isinstance(origin, nodes.Scalar) or _overlaps(origin) or _overlaps(target):
             raise Unfusable("it updates a CPU tensor, or one whose elements share memory")
-        whole = _merged(target, shaping.expand(finished_as(value, target.dtype), target.shape))
-        latest = nodes.copy(whole, origin.dtype, layouts.strides_in(origin.order, origin.shape))
+        views = nodes.ancestry([target], lambda node: not isinstance(node, View))
+        if any(isinstance(view, StridedView) and view.detaches for view in views):
+            raise Unfusable("it updates a tensor behind autograd's back")
+        latest = self._new_version(origin, target, value)
         self._latest[origin], self._origins[latest] = latest, origin
+
+    def _new_version(self, origin: Node, target: Node, value: Node) -> Node:
+        if isinstance(value.base, nodes.Updated) and value.base.sources[1] is target.base:
+            if self._records:
+                raise Unfusable("we have no gradient through a kernel that writes to an operand")
+            return value.base
+        values = shaping.expand(finished_as(value, target.dtype), target.shape)
+        # Autograd needs the old values, and a temporary is better never stored at all.
+        is_in_an_input = isinstance(target.storage, Input) and not self._records
+        if is_in_an_input and 0 < target.numel < origin.numel:
+            return memory.slice_store(target, values)
+        strides = layouts.strides_in(origin.order, origin.shape)
+        return nodes.copy(_merged(target, values), origin.dtype, strides)
 
     def _origin(self, node: Node) -> Node:
         return self._origins.get(node.base, node.base)
@@ -43,34 +59,22 @@ class Memory:
 
 def _overlaps(node: Node) -> bool:
     covered = 1
-    for step, size in sorted(
-        each for each in zip(node.strides, node.shape, strict=True) if each[1] > 1
-    ):
-        if step < covered:
+    for step, size in sorted(zip(node.strides, node.shape, strict=True)):
+        if size > 1 and step < covered:
             return node.numel > 0
         covered += step * (size - 1)
     return False
 
 
 def _merged(view: Node, values: Node) -> Node:
-    """The view's base, with these values where the view lies."""
+    """Returns the view's base, with these values where the view lies."""
     if not isinstance(view, View):
         return values
     (source,) = view.sources
     if not isinstance(view, StridedView):
         return _merged(source, shaping.reshape(values, source.shape))
-    if view.detaches:
-        raise Unfusable("it updates a tensor behind autograd's back")
-    picked = [axis_map.axis for axis_map in view.axis_maps]
-    shape = [1 if axis is None else view.shape[axis] for axis in picked]
-    values = shaping.strided_view(
-        values, shape, [AxisMap(picked.index(i) if i in picked else None) for i in range(view.rank)]
-    )
-    if values.shape != source.shape:
-        inside = shaping.expand(nodes.literal(1, torch.bool), shape)
-        for axis, (axis_map, size) in enumerate(zip(view.axis_maps, source.shape, strict=True)):
-            values, inside = (
-                autodiff.scattered(each, axis, axis_map, size) for each in (values, inside)
-            )
+    values = shaping.scattered(view, values)
+    if view.numel != source.numel:
+        inside = shaping.scattered(view, shaping.expand(nodes.literal(1, torch.bool), view.shape))
         values = nodes.where(inside, values, source)
     return _merged(source, values)

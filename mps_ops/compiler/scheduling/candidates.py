@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from mps_ops.codegen.program import ACCESSING
 from mps_ops.compiler.ir import nodes
-from mps_ops.compiler.ir.nodes import Node, Partial, Product, Write
+from mps_ops.compiler.ir.nodes import KernelCall, Node, Partial, SliceStore
 from mps_ops.compiler.scheduling.expansion import Expansion, MemoryAccess, MustStore
 from mps_ops.compiler.scheduling.indices import Index, Linear, NeedsLoop, Nest, NotLinear
 
-# Metal has 31 slots. Two hold parameters, and a product needs four for itself.
+# Metal has 31 slots. Two hold parameters, and a matmul needs four for itself.
 _MOST_BUFFERS = 25
 _MOST_ACCESSES = 64  # with the scalars, they must fit in 4096 bytes
 _MOST_SCALARS = 256
@@ -27,13 +28,17 @@ class FusionCandidate:
     expansion: Expansion
     index: Index  # the leader's; or for a Partial, that of its terms
     results: dict[Node, tuple[int, Linear]]  # for each root, its step and where it is stored
+    shifts: dict[Node, int] = field(default_factory=dict)  # of the stores that move at run time
 
     @property
     def loaded(self) -> set[Node]:
-        """Every node that must be in memory first."""
-        found = {each.buffer for each in self.expansion.memory_accesses if each.buffer is not None}
-        operands = self.leader.sources if isinstance(self.leader, Product) else ()
-        return found | {each.base for each in operands}
+        """Returns every node that it reads from memory."""
+        operands = self.leader.sources if isinstance(self.leader, KernelCall) else ()
+        return self.expansion.loaded | {operand.base for operand in operands}
+
+    @property
+    def overwritten(self) -> set[Node]:
+        return {node for root in self.results for node in root.overwritten}
 
 
 class _Others:
@@ -45,12 +50,18 @@ class _Others:
 
 
 def candidate_for(roots: Sequence[Node], stored: Container[Node]) -> FusionCandidate:
-    """Raises MustStore or CannotFuse."""
-    products = [each for each in roots if isinstance(each, Product)]
-    partials = [each for each in roots if isinstance(each, Partial)]
-    if len(products) + bool(partials) > 1:
+    """Expands the roots in one loop, or raises MustStore or CannotFuse."""
+    calls = [root for root in roots if isinstance(root, KernelCall)]
+    partials = [root for root in roots if isinstance(root, Partial)]
+    if len(calls) + bool(partials) > 1:
         raise CannotFuse
-    leader = next(iter([*products, *partials]), max(roots, key=lambda root: root.numel))
+    if calls and not (calls[0].primitive.takes_epilogue and calls[0].numel):
+        if len(roots) > 1:
+            raise CannotFuse
+        return FusionCandidate(
+            calls[0], Expansion(Nest(()), (), ()), (), {calls[0]: (0, Linear(0, ()))}
+        )
+    leader = next(iter([*calls, *partials]), max(roots, key=lambda root: root.numel))
     walked = leader.sources[0] if partials else leader
     order = partials[0].walk_order if partials else leader.order
     nest = Nest(tuple(walked.shape[axis] for axis in order if walked.shape[axis] != 1))
@@ -74,9 +85,9 @@ def candidate_for(roots: Sequence[Node], stored: Container[Node]) -> FusionCandi
 
 def _expand(made: FusionCandidate, roots: Sequence[Node]) -> None:
     leader, expansion = made.leader, made.expansion
-    expansion.may_reduce = not isinstance(leader, Product | Partial)
-    if isinstance(leader, Product):
-        expansion.product = leader, expansion.offset_in(leader, made.index)
+    expansion.may_reduce = not isinstance(leader, KernelCall | Partial)
+    if isinstance(leader, KernelCall):
+        expansion.accumulator = leader, expansion.offset_in(leader, made.index)
     # The full-size roots first: they settle which counters are the columns.
     for root in sorted(roots, key=lambda root: root.numel != leader.numel):
         if isinstance(root, Partial):
@@ -92,6 +103,11 @@ def _expand(made: FusionCandidate, roots: Sequence[Node]) -> None:
         rest = set(range(len(expansion.nest.sizes))) - made.results[root][1].counters
         if rest and rest != set(expansion.columns or ()):
             raise CannotFuse  # several threads would store one element
+        if isinstance(root, SliceStore) and root.sources[2:]:
+            if rest:  # only a store of every element can move
+                raise MustStore(root.sources[0])
+            start = expansion.value(root.sources[2], ())
+            made.shifts[root] = expansion.shift(start, root.strides[root.axis], root.last_start)
 
 
 def _partial(made: FusionCandidate, root: Partial) -> tuple[int, Linear]:
@@ -109,7 +125,7 @@ def _form(node: Partial) -> tuple[object, ...]:
 
 
 def _index_of(made: FusionCandidate, root: Node) -> Index:
-    """Element for element with the leader: by their axes if those agree, or else in memory."""
+    """Pairs the root's elements with the leader's: by axes if those agree, or else in memory."""
     leader, nest, columns = made.leader, made.expansion.nest, made.expansion.columns
     leader = leader.sources[0] if isinstance(leader, Partial) else leader
     pairs = zip(root.shape, leader.shape, strict=False)
@@ -117,16 +133,16 @@ def _index_of(made: FusionCandidate, root: Node) -> Index:
         return nest.broadcast(made.index, root.shape)
     counters = list(range(nest.extra, len(nest.sizes)))
     if root.numel != leader.numel:
-        counters = [each for each in counters if each not in (columns or ())]
-        while columns is None and math.prod(nest.sizes[each] for each in counters) > root.numel:
+        counters = [counter for counter in counters if counter not in (columns or ())]
+        while columns is None and math.prod(nest.sizes[i] for i in counters) > root.numel:
             counters.pop(0)
-    if math.prod(nest.sizes[each] for each in counters) != root.numel:
+    if math.prod(nest.sizes[i] for i in counters) != root.numel:
         raise CannotFuse
     return nest.index_from(nest.digits(nest.counting(counters), root.shape, root.order), root.rank)
 
 
 def _require_room(made: FusionCandidate) -> None:
-    """Or else names the largest part that has room, which then becomes a kernel of its own."""
+    """If one kernel has too few buffers or parameters, cuts off the largest part that fits."""
     expansion = made.expansion
     memory_accesses = list(expansion.memory_accesses)
     uses: list[frozenset[MemoryAccess | int | str]] = []
@@ -135,14 +151,14 @@ def _require_room(made: FusionCandidate) -> None:
             [detail]
             if op == "scalar"
             else [memory_accesses[int(detail)]]
-            if op in ("load", "guard", "position")
+            if op in ACCESSING
             else []
         )
-        uses.append(frozenset(own).union(*(uses[each] for each in arguments)))
+        uses.append(frozenset(own).union(*(uses[argument] for argument in arguments)))
 
     def has_room(used: frozenset[MemoryAccess | int | str], stores: int) -> bool:
-        accesses = [each for each in used if isinstance(each, MemoryAccess)]
-        buffers = {each.buffer for each in accesses} - {None}
+        accesses = [use for use in used if isinstance(use, MemoryAccess)]
+        buffers = {access.buffer for access in accesses} - {None}
         return (
             len(buffers) + stores <= _MOST_BUFFERS
             and len(accesses) + stores <= _MOST_ACCESSES
@@ -165,19 +181,21 @@ def _require_room(made: FusionCandidate) -> None:
 
 
 def _require_safe_writes(made: FusionCandidate) -> None:
-    """A thread may read, of what the kernel overwrites, only the elements that it writes itself."""
+    """Lets a thread read, of what the kernel overwrites, only the elements that it writes."""
     for root, (_, offset) in made.results.items():
-        if isinstance(root, Write):
-            reads = [
-                each.offset for each in made.expansion.memory_accesses if each.buffer is root.target
-            ]
-            if isinstance(made.leader, Product) or any(each != offset for each in reads):
+        written = {node.storage for node in root.overwritten}
+        reads = {read.offset for read in made.expansion.memory_accesses if read.buffer in written}
+        if isinstance(root, KernelCall) and reads:
+            raise CannotFuse
+        if isinstance(root, SliceStore):
+            is_unsafe = reads - {offset} or (reads and root.last_start)
+            if is_unsafe or isinstance(made.leader, KernelCall):
                 raise MustStore(root.sources[0])
 
 
 def takes_the_place_of(root: Node, made: FusionCandidate) -> bool:
-    """Whether the product's own output can be this root."""
-    product = made.leader
-    if root.dtype not in (product.dtype, torch.float32):
+    """Returns whether the kernel call's own result can be this root."""
+    call = made.leader
+    if root.dtype not in (call.dtype, torch.float32):
         return False
-    return made.results[root][1] == made.results[product][1]
+    return made.results[root][1] == made.results[call][1]

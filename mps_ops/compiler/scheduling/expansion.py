@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mps_ops.codegen.operations import cast_name, is_16_bit
 from mps_ops.codegen.program import Instruction
-from mps_ops.compiler.ir import nodes
+from mps_ops.compiler.ir import nodes, shaping
 from mps_ops.compiler.ir.nodes import Node
 from mps_ops.compiler.scheduling.indices import Index, Linear, NeedsLoop, Nest, NotLinear
 
@@ -23,7 +23,7 @@ class MustStore(Exception):
 
 
 class MemoryAccess(NamedTuple):
-    """An access, before the loop has its final axes."""
+    """This is an access from before the loop has its final axes."""
 
     buffer: Node | None
     offset: Linear
@@ -40,7 +40,8 @@ class Expansion:
         self.scalars: dict[nodes.Scalar, int] = {}
         self.columns: list[int] | None = None  # the counters that reductions run along
         self.may_reduce = True
-        self.product: tuple[Node, Linear] | None = None  # and the offset of the element in hand
+        self.accumulator: tuple[Node, Linear] | None = None  # a call, and its element's offset
+        self.loaded: set[Node] = set()
         self.values: dict[tuple[Node, Index, Guards], int] = {}
         self.call_results: set[int] = set()  # see codegen/contraction.py, for this and the next
         self.exact: set[int] = set()
@@ -58,9 +59,9 @@ class Expansion:
         return self.nest.combine(index, node.strides, node.offset)
 
     def value(self, node: Node, index: Index, guards: Guards = ()) -> int:
-        """The step that the node's readers see."""
+        """Returns the step that the node's readers see."""
         step = self.value_to_store(node, index, guards)
-        if isinstance(node, nodes.Product):
+        if isinstance(node, nodes.KernelCall):
             is_rounded = node.is_exact and node not in self._stored
         else:
             is_rounded = node in self._rounded and not node.is_exact
@@ -78,10 +79,11 @@ class Expansion:
 
     def _compute(self, node: Node, index: Index, guards: Guards) -> int:
         if node.base in self._stored:
-            access = self.memory_access(MemoryAccess(node.base, self.offset_in(node, index)))
-            return self.step("load", node.kind, guards, access)
-        if isinstance(node, nodes.Pointwise | nodes.Write):
+            return self.step("load", node.kind, guards, self._read(node, index))
+        if isinstance(node, nodes.Pointwise | nodes.SliceStore):
             return self._pointwise(node, index, guards)
+        if isinstance(node, nodes.Gather):
+            return self._gather(node, index, guards)
         if isinstance(node, nodes.View):
             return self._view(node, index, guards)
         if isinstance(node, nodes.Cat):
@@ -98,15 +100,34 @@ class Expansion:
             return self.step(
                 "position", "float", detail=self.memory_access(MemoryAccess(None, index[0]))
             )
-        if guards or self.product != (node, self.offset_in(node, index)):
+        if guards or self.accumulator != (node, self.offset_in(node, index)):
             raise MustStore(node)
         return self.step("accumulator", "float")
+
+    def _read(self, node: Node, index: Index) -> int:
+        self.loaded.add(node.base)
+        return self.memory_access(MemoryAccess(node.storage, self.offset_in(node, index)))
+
+    def shift(self, place: int, stride: int, last: int) -> int:
+        """Returns the step for how far `place` lies along an axis, once clamped to [0, last]."""
+        axis = MemoryAccess(None, self.nest.zero.shifted(stride), last)
+        return self.step("shift", "long", (place,), self.memory_access(axis))
+
+    def _gather(self, node: nodes.Gather, index: Index, guards: Guards) -> int:
+        table, indices = node.sources
+        if guards or table.base not in self._stored:
+            raise MustStore(node)
+        place, axis = self.value(indices, index), node.axis
+        shift = self.shift(place, table.strides[axis], table.shape[axis] - 1)
+        first = self.nest.broadcast(index, shaping.with_size(table.shape, axis, 1))
+        return self.step("gather", node.kind, (shift,), self._read(table, first))
 
     def _pointwise(self, node: Node, index: Index, guards: Guards) -> int:
         is_copy = not isinstance(node, nodes.Pointwise) or node.op in ("copy", "keep", "first")
         try:
             arguments = tuple(
-                self.value(each, index, guards) for each in node.sources[: 1 if is_copy else None]
+                self.value(source, index, guards)
+                for source in node.sources[: 1 if is_copy else None]
             )
         except MustStore as failure:
             # Store a row's finished statistic, and not the bare sum.
@@ -174,7 +195,7 @@ class Expansion:
         except NotLinear:
             raise MustStore(node) from None
         inner = tuple(digits.get(axis, term) for axis, term in enumerate(index))
-        arguments = self.value(terms, inner), *(self.value(each, index) for each in centre)
+        arguments = self.value(terms, inner), *(self.value(mean, index) for mean in centre)
         return self.step(node.op, "float", arguments)
 
     def _choose_columns(self, node: nodes.Reduce, used: set[int]) -> list[int]:

@@ -1,7 +1,7 @@
-"""A group: one kernel's work, from its draft to its plan."""
+"""Turns a fusion candidate into a group, which is one kernel's work, and plans it."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,19 +10,15 @@ import torch
 from mps_ops.codegen.contraction import uncontracted
 from mps_ops.codegen.program import Access, Program, Spread, Store
 from mps_ops.compiler.ir import nodes
-from mps_ops.compiler.ir.nodes import Node, Partial, Product, Write
+from mps_ops.compiler.ir.nodes import KernelCall, Node, Partial, SliceStore
 from mps_ops.compiler.scheduling.candidates import CannotFuse, FusionCandidate, takes_the_place_of
 from mps_ops.compiler.scheduling.expansion import MemoryAccess
 from mps_ops.families.axes import Axis, merge_axes
-from mps_ops.families.conv.planner import plan_conv
-from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
-from mps_ops.families.gemm.geometry import Gemm
-from mps_ops.families.gemm.planner import plan_gemm
 from mps_ops.families.loops.binding import Address, Binding
 from mps_ops.families.loops.planner import COLUMNS, POINTWISE, ROWS, Loop, plan_loop
 from mps_ops.runtime.plan import Plan, Unsupported, require_small_indices
-from mps_ops.runtime.runtime_values import CallFloat
+from mps_ops.runtime.runtime_values import CallFloat, RuntimeInt
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 _ACCESSES_WORTH_A_STREAM = 4  # in registers
@@ -39,21 +35,20 @@ class Body(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    roots: list[Node]  # what it stores. A product's own output comes first
-    body: Body | None = None  # None for a bare product, or if there is no element
-    product: Product | None = None
+    roots: list[Node]  # what it stores. A kernel call's own result comes first
+    body: Body | None = None  # None for a bare kernel call, or if there is no element
+    call: KernelCall | None = None
+    loaded: Collection[Node] = ()  # by its body
 
     def __post_init__(self) -> None:
-        self.results = [each for each in self.roots if not isinstance(each, Write)]
+        self.results = [root for root in self.roots if not isinstance(root, SliceStore)]
         buffers = self.body.buffers if self.body else []
-        self.buffers = [each for each in buffers if each not in self.results]
-        self.operands = self.product.sources if self.product else ()
+        self.buffers = [buffer for buffer in buffers if buffer not in self.results]
+        self.operands = self.call.sources if self.call else ()
 
     @property
     def label(self) -> str:
-        if isinstance(self.product, nodes.Convolution):
-            return self.product.call(*self.operands).label
-        return self.product.label if isinstance(self.product, nodes.Matmul) else "fuse"
+        return self.call.primitive.name if self.call else "fuse"
 
     def plan(
         self,
@@ -62,85 +57,84 @@ class Group:
         buffers: Sequence[TensorMeta],
         results: Sequence[TensorMeta],
     ) -> None:
-        """Each of the operands starts where the product's own does."""
+        """Adds its launches. Each of the operands starts where the kernel call's own does."""
         if unsupported_reason := plan.device.unsupported_reason():
             raise Unsupported(unsupported_reason)
         require_small_indices(*results, *buffers)
         metas = dict(zip([*self.results, *self.buffers], [*results, *buffers], strict=True))
         binding = self.body and _bind(self.body, metas)
-        if self.product and self.product.numel:
-            _plan_product(plan, self.product, operands, results[0], binding)
+        if self.call and not self.call.is_empty:
+            further = [metas[node] for node in self.results if isinstance(node, nodes.Output)]
+            _plan_call(plan, self.call, operands, [results[0], *further], binding)
         elif binding and self.body and self.body.loop:
             plan_loop(plan, self.body.loop, binding)
 
 
 def _bind(body: Body, metas: dict[Node, TensorMeta]) -> Binding:
     def touched(index: int, meta: TensorMeta) -> TensorMeta:
-        """So that a trace counts the bytes of a slice, and not of the whole."""
+        """Narrows a buffer, so that a trace counts the bytes of a slice and not of the whole."""
         count = 0
         for access, address in zip(body.program.accesses, body.addresses, strict=True):
             if access.buffer == index and body.loop:
                 pairs = zip(body.loop.sizes, address.strides, strict=True)
                 count += math.prod(size for size, step in pairs if step)
-        is_part = 0 < count < meta.numel and index not in body.program.written_buffers
+        is_part = 0 < count < meta.numel and not isinstance(body.buffers[index], Partial)
         return meta._replace(shape=(count,), strides=(1,)) if is_part else meta
 
     buffers = [touched(index, metas[node]) for index, node in enumerate(body.buffers)]
-    numbers = [
-        each.value if each.position is None else CallFloat(each.position) for each in body.scalars
-    ]
+    numbers = [x.value if x.position is None else CallFloat(x.position) for x in body.scalars]
     return Binding(body.program, buffers, body.addresses, numbers)
 
 
-def _plan_product(
+def _plan_call(
     plan: Plan,
-    product: Product,
+    call: KernelCall,
     operands: Sequence[TensorMeta],
-    out: TensorMeta,
+    results: Sequence[TensorMeta],
     binding: Binding | None,
 ) -> None:
     *sources, out = (
         meta._replace(shape=node.shape, strides=node.strides)
-        for meta, node in zip([*operands, out], [*product.sources, product], strict=True)
+        for meta, node in zip([*operands, results[0]], [*call.sources, call], strict=True)
     )
     require_small_indices(*sources)
-    fused = binding and EpilogueBinding.of(binding, out)
-    if isinstance(product, nodes.Convolution):
-        plan_conv(plan, product.call(*sources), out, fused=fused)
-    else:
-        bias = sources[2] if len(sources) > 2 else None
-        gemm = Gemm.of(sources[0], sources[1], out, bias, fused=fused)
-        plan_gemm(plan, gemm, prefer_aten_until_tuned=product.prefer_aten_until_tuned)
-    assert not fused or plan.launches[-1].program_params.packed, (
-        "a planner has dropped the epilogue"
-    )
+    epilogue = binding and EpilogueBinding.of(binding, out)
+    call.primitive.plan(plan, sources, [out, *results[1:]], epilogue)
+    assert not epilogue or plan.launches[-1].program_params.packed, "the epilogue was dropped"
 
 
-def group_of(made: FusionCandidate, needed: Container[Node]) -> Group:
-    """It stores the roots that are needed. Raises CannotFuse if they cannot be an epilogue."""
+def group_of(made: FusionCandidate, needed: Container[Node], outputs: Sequence[Node] = ()) -> Group:
+    """Stores the roots that are needed, or raises CannotFuse if they cannot be an epilogue.
+
+    `outputs` are the further results of its kernel call.
+    """
     roots = [root for root in made.results if root in needed]
     leader, memory_accesses, result = made.leader, list(made.expansion.memory_accesses), None
-    product = leader if isinstance(leader, Product) else None
-    if product and roots == [product]:
-        return Group(roots, product=product)
-    if isinstance(product, nodes.Convolution) and product.settings.role is ConvPass.WEIGHT_GRAD:
-        raise CannotFuse  # its kernels have no epilogue
-    if product:
-        own = next((each for each in roots if takes_the_place_of(each, made)), product)
-        roots, result = [own, *(each for each in roots if each is not own)], made.results[own][0]
+    call = leader if isinstance(leader, KernelCall) else None
+    if call and set(roots) <= {call}:
+        return Group([call, *outputs], call=call)
+    if call:
+        own = next((root for root in roots if takes_the_place_of(root, made)), call)
+        roots, result = [own, *(root for root in roots if root is not own)], made.results[own][0]
     stores = []
-    for root in roots[1:] if product else roots:
+    for root in roots[1:] if call else roots:
         step, offset = made.results[root]
-        stores.append(Store(len(memory_accesses), step))
-        memory_accesses.append(
-            MemoryAccess(root.target if isinstance(root, Write) else root, offset, is_store=True)
-        )
+        stores.append(Store(len(memory_accesses), step, made.shifts.get(root)))
+        buffer = root.target.storage if isinstance(root, SliceStore) else root
+        memory_accesses.append(MemoryAccess(buffer, offset, is_store=True))
 
     loop, addresses = (
-        (None, _along_axes(made, memory_accesses)) if product else _loop(made, memory_accesses)
+        (None, _along_axes(made, memory_accesses)) if call else _loop(made, memory_accesses)
     )
+    for root, store in zip(roots, stores, strict=False):
+        if isinstance(root, SliceStore) and root.start:
+            start = RuntimeInt(root.start.position, 0, root.last_start, "the start of a slice")
+            pitch = root.strides[root.axis]
+            addresses[store.access] = addresses[store.access]._replace(
+                moves_with=start, pitch=pitch
+            )
     buffers = list(
-        dict.fromkeys(each.buffer for each in memory_accesses if each.buffer is not None)
+        dict.fromkeys(access.buffer for access in memory_accesses if access.buffer is not None)
     )
     accesses = tuple(
         Access(
@@ -149,11 +143,12 @@ def group_of(made: FusionCandidate, needed: Container[Node]) -> Group:
         )
         for memory_access, address in zip(memory_accesses, addresses, strict=True)
     )
-    dtypes = tuple(each.dtype for each in buffers)
+    dtypes = tuple(buffer.dtype for buffer in buffers)
     program = Program(dtypes, accesses, tuple(made.expansion.steps), tuple(stores), result)
     program = uncontracted(program, made.expansion.call_results, made.expansion.exact)
     scalars = [*made.expansion.scalars, _MINUS_ZERO][: program.scalar_count]
-    return Group(roots, Body(program, buffers, addresses, scalars, loop), product)
+    body = Body(program, buffers, addresses, scalars, loop)
+    return Group([*roots, *outputs], body, call, made.expansion.loaded)
 
 
 def _spread(
@@ -161,7 +156,7 @@ def _spread(
 ) -> Spread:
     if loop is None or address.strides[0]:
         return Spread.FULL
-    targets = [each.target for each in made.results if isinstance(each, Write)]
+    targets = [node.storage for node in made.overwritten]
     is_written = memory_access.is_store or memory_access.buffer in targets
     has_axes = memory_access.buffer is not None and memory_access.buffer.rank > 0
     # Along an axis of size 1, nothing tells a broadcast. The usual guess saves a second kernel.
@@ -180,9 +175,9 @@ def _merged(
     made: FusionCandidate, memory_accesses: Sequence[MemoryAccess], counters: Sequence[int]
 ) -> list[Axis]:
     outermost_first = counters[::-1]
-    sizes = [made.expansion.nest.sizes[each] for each in outermost_first]
+    sizes = [made.expansion.nest.sizes[i] for i in outermost_first]
     return merge_axes(
-        sizes, *([each.offset.steps[i] for i in outermost_first] for each in memory_accesses)
+        sizes, *([access.offset.steps[i] for i in outermost_first] for access in memory_accesses)
     )
 
 
@@ -211,8 +206,8 @@ def _loop(
     else:
         axes, loop = [*inner, *rows], Loop(ROWS, (), len(inner))
     addresses = [
-        Address(each.offset.start, tuple(axis.strides[index] for axis in axes), each.limit)
-        for index, each in enumerate(memory_accesses)
+        Address(access.offset.start, tuple(axis.strides[index] for axis in axes), access.limit)
+        for index, access in enumerate(memory_accesses)
     ]
     return loop._replace(
         sizes=tuple(axis.size for axis in axes), streams=_streams(memory_accesses)
@@ -220,24 +215,28 @@ def _loop(
 
 
 def _streams(memory_accesses: Sequence[MemoryAccess]) -> int:
-    """By rank, which tells a bias from an activation whatever the sizes are."""
+    """Counts the large operands by rank, which tells a bias from an activation at any size."""
     loaded = {
-        each.buffer for each in memory_accesses if each.buffer is not None and not each.is_store
+        access.buffer
+        for access in memory_accesses
+        if access.buffer is not None and not access.is_store
     }
-    _, rank = max(((each.numel, each.rank) for each in loaded), default=(0, 0))
+    _, rank = max(((node.numel, node.rank) for node in loaded), default=(0, 0))
     return max(
-        sum(each.rank == rank for each in loaded),
+        sum(node.rank == rank for node in loaded),
         len(memory_accesses) // _ACCESSES_WORTH_A_STREAM,
         1,
     )
 
 
 def _along_axes(made: FusionCandidate, memory_accesses: Sequence[MemoryAccess]) -> list[Address]:
-    """With a stride for each axis of the product."""
+    """Returns addresses that have a stride for each axis of the kernel call's result."""
     axes = [_merged(made, memory_accesses, sorted(term.counters)) for term in made.index]
-    if any(len(each) > 1 for each in axes) or any(each.buffer is None for each in memory_accesses):
+    if any(len(merged) > 1 for merged in axes) or any(
+        access.buffer is None for access in memory_accesses
+    ):
         raise CannotFuse
     return [
-        Address(each.offset.start, tuple(axis[0].strides[index] if axis else 0 for axis in axes))
-        for index, each in enumerate(memory_accesses)
+        Address(access.offset.start, tuple(axis[0].strides[index] if axis else 0 for axis in axes))
+        for index, access in enumerate(memory_accesses)
     ]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mps_ops.compiler.ir import nodes
-from mps_ops.compiler.ir.nodes import Node, Product, Write
+from mps_ops.compiler.ir import memory, nodes
+from mps_ops.compiler.ir.nodes import KernelCall, Node
 from mps_ops.compiler.scheduling.candidates import CannotFuse, FusionCandidate, candidate_for
 from mps_ops.compiler.scheduling.cuts import first_cuts
 from mps_ops.compiler.scheduling.expansion import MustStore
@@ -18,8 +18,9 @@ _MOST_EARLY_BYTES = 2**24
 
 @dataclass(eq=False)
 class _Bundle:
-    candidate_for: FusionCandidate
+    candidate: FusionCandidate
     after: set["_Bundle"] = field(default_factory=set)
+    effects: list[Node] = field(default_factory=list)  # its Output and Updated nodes
 
     def waits_for(self, other: "_Bundle") -> bool:
         seen: set[_Bundle] = set()
@@ -32,11 +33,11 @@ class _Bundle:
 
 
 def partition(outputs: Sequence[Node]) -> list[Group]:
-    """In the order in which to run them. No output is a view or an input."""
+    """Returns the groups in the order in which to run them. No output is a view or an input."""
     graph = nodes.ancestry(outputs)
     stored = first_cuts(graph, outputs)
-    empty = [node for node in graph if node.numel == 0 and node in stored]
-    filled = [node for node in graph if node.numel]
+    empty = [node for node in graph if _is_empty(node) and node in stored]
+    filled = [node for node in graph if not _is_empty(node)]
     for node in reversed(filled):
         while node in stored and (cut := _needed_cut(node, stored)) is not None:
             stored.add(cut)
@@ -46,10 +47,20 @@ def partition(outputs: Sequence[Node]) -> list[Group]:
         except MustStore as failure:
             stored.add(_new_cut(failure.node, stored))
         else:
-            return [Group([node]) for node in empty] + _groups(bundles, outputs)
+            blanks = [Group([node]) for node in empty if node is node.storage]
+            return blanks + _groups(bundles, outputs)
+
+
+def _is_empty(node: Node) -> bool:
+    """Returns whether no kernel has any work to do for the node."""
+    if isinstance(node, nodes.Output | nodes.Updated):
+        return _is_empty(node.sources[0])
+    return node.is_empty if isinstance(node, KernelCall) else node.numel == 0
 
 
 def _needed_cut(root: Node, stored: set[Node]) -> Node | None:
+    if isinstance(root, nodes.Output | nodes.Updated):
+        return None
     try:
         candidate_for([root], stored)
     except MustStore as failure:
@@ -58,10 +69,10 @@ def _needed_cut(root: Node, stored: set[Node]) -> Node | None:
 
 
 def _new_cut(node: Node, stored: set[Node]) -> Node:
-    """If the root itself is what cannot be done in one go, the cut is just before it."""
-    for each in node, *(source.base for source in node.sources):
-        if each not in stored and each.sources:
-            return each
+    """Returns the node, or one of its sources if the node is stored already."""
+    for cut in node, *(source.base for source in node.sources):
+        if cut not in stored and cut.sources:
+            return cut
     raise nodes.Unfusable("its indexing is past what one kernel can do")
 
 
@@ -72,64 +83,82 @@ class _Packer:
         self._stored, self._outputs = stored, set(outputs)
         self._bundles: list[_Bundle] = []
         self._homes: dict[Node, _Bundle] = {}
-        self._overwriters: dict[Node, _Bundle] = {}
+        self._overwriters: dict[Node, Node] = {}
 
     def pack(self, roots: Iterable[Node]) -> list[_Bundle]:
-        for root in sorted(roots, key=lambda root: isinstance(root, Write)):
-            self._homes[root] = self._place(root)
-            if isinstance(root, Write):
-                self._overwriters[root.target] = self._homes[root]
+        """Takes the roots in the program's order, so that each write follows the earlier reads."""
+        for root in roots:
+            if isinstance(root, nodes.Output | nodes.Updated):
+                self._homes[root] = self._homes[root.sources[0]]
+                self._homes[root].effects.append(root)
+            else:
+                self._homes[root] = self._place(root)
+                self._overwriters |= dict.fromkeys(root.overwritten, root)
         return self._bundles
 
     def _place(self, root: Node) -> _Bundle:
         alone = candidate_for([root], self._stored)
-        loaded = alone.loaded
-        after = {self._homes[node] for node in loaded if node in self._homes}
-        hosts = [] if isinstance(root, Product) else self._hosts(alone, after)
-        if isinstance(root, Write):
-            after |= {each for each in self._bundles if root.target in each.candidate_for.loaded}
-        # A Write that needs the old value of an overwritten input must be in that very kernel.
-        overwriters = {self._overwriters[node] for node in loaded if node in self._overwriters}
+        loaded, overwritten = alone.loaded, alone.overwritten
+        after = {self._homes[node] for node in loaded | overwritten if node in self._homes}
+        hosts = [] if isinstance(root, KernelCall) else self._hosts(alone, after)
+        after |= {bundle for bundle in self._bundles if overwritten & bundle.candidate.loaded}
+        # A root that needs a value from before a write must be in the very kernel that writes.
+        stale = loaded & self._overwriters.keys()
+        writers = {self._homes[self._overwriters[node]] for node in stale}
         for host in hosts:
-            is_free = not any(each.waits_for(host) for each in after - {host})
-            if is_free and overwriters <= {host} and (joined := self._joined(host, root)):
-                host.candidate_for = joined
+            # A kernel cannot work out again what it only leaves in memory.
+            needs_its_memory = any(node in loaded for node in host.effects) or any(
+                self._homes.get(node) is host for node in overwritten
+            )
+            is_free = not any(bundle.waits_for(host) for bundle in after - {host})
+            may_join = is_free and writers <= {host} and not needs_its_memory
+            if may_join and (joined := self._joined(host, root)):
+                host.candidate = joined
                 host.after |= after - {host}
                 return host
-        if overwriters:
-            raise MustStore(root.sources[0])
+        if stale:
+            raise MustStore(self._last_reader(min(stale, key=lambda node: node.serial), root))
         self._bundles.append(_Bundle(alone, after))
         return self._bundles[-1]
+
+    def _last_reader(self, stale: Node, root: Node) -> Node:
+        """Returns the last node, before the write, through which the root reads the old value."""
+        readers, write = [stale], self._overwriters[stale]
+        for node in nodes.ancestry(root.sources, self._stored.__contains__):
+            if node not in self._stored and any(source in readers for source in node.sources):
+                readers.append(node)
+        cuts = [node for node in readers[1:] if node is node.base and node.serial < write.serial]
+        if not cuts:
+            raise nodes.Unfusable("it reads a tensor's values from before a write")
+        return cuts[-1]
 
     def _hosts(self, alone: FusionCandidate, producers: set[_Bundle]) -> list[_Bundle]:
         loaded, size = alone.loaded, _work(alone)
 
         def is_sibling(bundle: _Bundle) -> bool:
-            other, own = bundle.candidate_for.leader, alone.leader
-            if isinstance(other, Product) or _work(bundle.candidate_for) != size:
+            other, own = bundle.candidate.leader, alone.leader
+            if isinstance(other, KernelCall) or _work(bundle.candidate) != size:
                 return False
-            if any(each.numel >= size for each in bundle.candidate_for.loaded & loaded):
+            if any(node.numel >= size for node in bundle.candidate.loaded & loaded):
                 return True
             # They share nothing but a launch, which is not worth holding much memory early for.
             early = sum(
-                each.numel * each.dtype.itemsize
-                for each in (own, *bundle.candidate_for.results)
-                if each not in self._outputs
+                node.numel * node.dtype.itemsize
+                for node in (own, *bundle.candidate.results)
+                if node not in self._outputs and not node.overwritten
             )
             if early > _MOST_EARLY_BYTES:
                 return False
-            return (other.shape, other.strides) == (
-                own.shape,
-                own.strides,
-            ) and bundle.after == producers
+            is_alike = other.shape == own.shape and other.strides == own.strides
+            return is_alike and bundle.after == producers
 
         latest_first = self._bundles[::-1]
-        siblings = [each for each in latest_first if each not in producers and is_sibling(each)]
-        return [each for each in latest_first if each in producers] + siblings[:_SIBLINGS_TO_TRY]
+        siblings = [b for b in latest_first if b not in producers and is_sibling(b)]
+        return [b for b in latest_first if b in producers] + siblings[:_SIBLINGS_TO_TRY]
 
     def _joined(self, host: _Bundle, root: Node) -> FusionCandidate | None:
         try:
-            joined = candidate_for([*host.candidate_for.results, root], self._stored)
+            joined = candidate_for([*host.candidate.results, root], self._stored)
             body = group_of(joined, joined.results).body
         except (MustStore, CannotFuse):
             return None
@@ -141,19 +170,27 @@ def _work(made: FusionCandidate) -> int:
 
 
 def _groups(bundles: list[_Bundle], outputs: Sequence[Node]) -> list[Group]:
-    """Without the stores that nothing loads."""
+    """Orders the bundles as groups, without the stores that nothing loads."""
     ordered: dict[_Bundle, None] = {}
     waiting = bundles[::-1]
     while waiting:
-        if earlier := [
-            each for each in bundles if each in waiting[-1].after and each not in ordered
-        ]:
+        if earlier := [b for b in bundles if b in waiting[-1].after and b not in ordered]:
             waiting += earlier[::-1]
         else:
             ordered[waiting.pop()] = None
     needed, groups = set(outputs), []
     for bundle in reversed(ordered):
-        if not needed.isdisjoint(bundle.candidate_for.results):
-            groups.append(group_of(bundle.candidate_for, needed))
-            needed |= bundle.candidate_for.loaded
+        candidate = bundle.candidate
+        needed.update(root for root in candidate.results if isinstance(root, nodes.SliceStore))
+        if not needed.isdisjoint([*candidate.results, *bundle.effects]):
+            groups.append(group_of(candidate, needed, _further_results(bundle)))
+            needed |= candidate.loaded | candidate.overwritten
     return groups[::-1]
+
+
+def _further_results(bundle: _Bundle) -> list[Node]:
+    """Returns all of a kernel call's Outputs, as its kernels fill the unused ones too."""
+    call = bundle.candidate.leader
+    used = {node.index: node for node in bundle.effects if isinstance(node, nodes.Output)}
+    every = memory.further_results(call) if isinstance(call, KernelCall) else []
+    return [used.get(index, unused) for index, unused in enumerate(every, 1)]

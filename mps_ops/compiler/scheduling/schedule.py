@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mps_ops.compiler.ir import aten, layouts, nodes
-from mps_ops.compiler.ir.nodes import Input, Node, Write
+from mps_ops.compiler.ir.nodes import Input, Node, SliceStore
 from mps_ops.compiler.ir.split_reductions import ReductionSplitter
 from mps_ops.compiler.scheduling.groups import Group
 from mps_ops.compiler.scheduling.partition import partition
@@ -35,14 +35,14 @@ class Schedule:
     """A graph that has been cut into groups, which run in order."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        """No output is a view or an input. A Write gives no result."""
+        """No output is a view or an input. A new version of an input gives no result."""
         splitter = ReductionSplitter(required_device().cores)
         copies = nodes.rebuilt(outputs, {node: node for node in inputs}, splitter)
         self.groups = partition([copies[node] for node in outputs])
         stored = {*inputs, *(node for group in self.groups for node in group.results)}
         self.stored = [node for node, copy in copies.items() if copy in stored]
         self._inputs = inputs
-        self._outputs = [copies[node] for node in outputs if not isinstance(node, Write)]
+        self._outputs = [copies[node].storage for node in outputs if node.storage not in inputs]
         self._number = next(_numbers)
         _schedules[self._number] = self
         self._group_numbers = [next(_numbers) for _ in self.groups]
@@ -67,7 +67,7 @@ class Schedule:
     ) -> list[TensorMeta]:
         metas = dict(zip(self._inputs, inputs, strict=True))
         for number, group in zip(self._group_numbers, self.groups, strict=True):
-            operands = [_operand(plan, node, metas[node.base]) for node in group.operands]
+            operands = [_operand(plan, node, metas[node.storage]) for node in group.operands]
             buffers = [metas[node] for node in group.buffers]
             plan.label, first_step = group.label, len(plan.steps)
             try:
@@ -121,40 +121,39 @@ def run_on_aten(
     """Runs one group. Each result is a tensor of its own, with exactly its node's strides."""
     group, device = _groups[number], tensors[0].device
     with _without_autocast(), private_torch.below_autograd():
-        if group.product:
-            return _product_on_aten(group, group.product, tensors, floats)
-        known = dict(zip(group.buffers, tensors, strict=False))
-        values = dict(
-            zip(group.roots, aten.evaluate(group.roots, known, floats, device), strict=True)
-        )
-        for root in group.roots:
-            if isinstance(root, Write):
-                known[root.target].copy_(values[root])
-        return [values[each] for each in group.results]
+        buffers = dict(zip(group.buffers, tensors[len(group.operands) :], strict=False))
+        known = {node: buffers[node.storage] for node in group.loaded}
+        if group.call:
+            pairs = zip(group.operands, tensors, strict=False)
+            operands = (tensor.as_strided(node.shape, node.strides) for node, tensor in pairs)
+            found = aten.results_of(group.call, operands, ints) or [tensors[0].new_empty(0).float()]
+            return _with_epilogue(group, group.call, found, known, floats)
+        stores = [root for root in group.roots if isinstance(root, SliceStore)]
+        needed = [*group.results, *(node for store in stores for node in store.sources[::2])]
+        values = dict(zip(needed, aten.evaluate(needed, known, floats, device), strict=True))
+        for store in stores:
+            aten.store(store, buffers[store.target.storage], values, ints)
+        return [values[node] for node in group.results]
 
 
-def _product_on_aten(
-    group: Group, product: nodes.Product, tensors: list[Tensor], floats: Sequence[float]
+def _with_epilogue(
+    group: Group,
+    call: Node,
+    found: Sequence[Tensor],
+    known: dict[Node, Tensor],
+    floats: Sequence[float],
 ) -> list[Tensor]:
-    """The epilogue is still fused, in a kernel of its own."""
-    pairs = zip(product.sources, tensors, strict=False)
-    result = aten.product(
-        product, *(each.as_strided(node.shape, node.strides) for node, each in pairs)
-    )
-    is_laid_out = layouts.same_layout(product.shape, product.strides, result.stride())
-    if is_laid_out and not result.storage_offset():
-        result = result.as_strided(product.shape, product.strides)  # along axes of size 1 too
-    else:
-        result = aten.blank_for(product, result.device).copy_(result)
-    others = [each for each in group.results if each is not product]
-    if not others:
-        return [result]
-    if group not in _remainders:
-        inputs: dict[Node, Node] = {each: Input.like(each) for each in (product, *group.buffers)}
-        copies = nodes.rebuilt(others, inputs)
-        _remainders[group] = Schedule(list(inputs.values()), [copies[each] for each in others])
-    rest = iter(_remainders[group]([result, *tensors[len(group.operands) :]], floats))
-    return [result if each is product else next(rest) for each in group.results]
+    """Finishes a kernel call that ATen has run. The epilogue is still fused, on its own."""
+    own = [call, *(node for node in group.results if isinstance(node, nodes.Output))]
+    values = dict(zip(own, map(aten.laid_out, found, own), strict=True))
+    if others := [node for node in group.results if node not in values]:
+        if group not in _remainders:
+            inputs: dict[Node, Node] = {node: Input.like(node) for node in (call, *known)}
+            copies = nodes.rebuilt(others, inputs)
+            _remainders[group] = Schedule(list(inputs.values()), [copies[node] for node in others])
+        rest = _remainders[group]([values[call], *known.values()], floats)
+        values.update(zip(others, rest, strict=True))
+    return [values[node] for node in group.results]
 
 
 _SIGNATURE = "(int number, Tensor[] tensors, float[] floats, int[] ints) -> Tensor[]"

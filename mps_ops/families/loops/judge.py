@@ -18,6 +18,7 @@ _PAIRS_OF_RUNS = 3
 _SHARE_THAT_MAY_JUMP = 0.02  # where a comparison or a rounding falls the other way
 
 Reduce = Callable[..., Tensor]  # (op, *arguments)
+Leaf = Tensor | Callable[[Tensor], Tensor]  # a value, or a function of the instruction's argument
 
 
 class _Disturbance:
@@ -40,7 +41,7 @@ class Judge:
     def __init__(
         self,
         program: Program,
-        leaves: Mapping[int, Tensor],
+        leaves: Mapping[int, Leaf],
         results: Sequence[int],
         generator: torch.Generator,
         reduce: Reduce | None = None,
@@ -69,16 +70,21 @@ class Judge:
                 value = OPERATIONS[op].reference(*operands)
             elif op in REDUCTIONS and self._reduce is not None:
                 value = self._reduce(op, *operands)
+            elif op == "literal":
+                value = torch.tensor(float(detail), dtype=torch.float64)
             else:
-                value = (
-                    torch.tensor(float(detail), dtype=torch.float64)
-                    if op == "literal"
-                    else self._leaves[index]
-                )
+                leaf = self._leaves[index]
+                value = leaf if isinstance(leaf, Tensor) else leaf(*operands)
             value = value.to(
                 {"float": torch.float64, "long": torch.int64, "bool": torch.bool}[kind]
             )
-            is_computed = kind == "float" and op not in ("load", "position", "scalar", "literal")
+            is_computed = kind == "float" and op not in (
+                "load",
+                "gather",
+                "position",
+                "scalar",
+                "literal",
+            )
             may_have_cancelled = op in ("accumulator", "sum", "offset")
             values.append(disturb(value, 2.0 * may_have_cancelled) if is_computed else value)
         return values

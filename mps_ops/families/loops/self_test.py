@@ -9,7 +9,7 @@ from torch import Tensor
 from mps_ops.codegen.operations import reduce_in_torch
 from mps_ops.codegen.program import Program, Spread
 from mps_ops.families.loops.binding import Address, Binding
-from mps_ops.families.loops.judge import Judge
+from mps_ops.families.loops.judge import Judge, Leaf
 from mps_ops.runtime.plan import Plan, SelfTest
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
@@ -45,12 +45,28 @@ class ProgramSample:
             for buffer, dtype in enumerate(program.buffers)
             if buffer in program.read_buffers
         }
-        self.leaves: dict[int, Tensor] = {}
+        self.leaves: dict[int, Leaf] = {}
         for index, (op, _, _, detail) in enumerate(program.instructions):
             if op == "scalar":
                 self.leaves[index] = torch.tensor(self.scalars[int(detail)], dtype=torch.float64)
             elif op in ("load", "guard", "position"):
                 self.leaves[index] = self._leaf(op, int(detail), shape)
+            elif op == "gather":
+                self.leaves[index] = self._gather(int(detail), shape)
+            elif op == "shift":
+                self.leaves[index] = self._shift(int(detail))
+
+    def _gather(self, access: int, shape: Sequence[int]) -> Leaf:
+        table = self.inputs[self.program.accesses[access].buffer or 0]
+        offsets = self._leaf("position", access, shape)
+        return lambda shift: table[offsets + shift]
+
+    def _shift(self, access: int) -> Leaf:
+        """Lets a gather move within its buffer's spare elements. A store has none, and stays."""
+        code, stores = self.program.instructions, self.program.stores
+        last = 0 if any(s.shift and code[s.shift].detail == access for s in stores) else _SHIFT - 1
+        self.addresses[access] = Address(1, (0,) * len(self.addresses[access].strides), last)
+        return lambda place: place.clamp(0, last)
 
     def _leaf(self, op: str, access: int, shape: Sequence[int]) -> Tensor:
         start, strides = self.addresses[access][:2]
@@ -62,7 +78,7 @@ class ProgramSample:
             self.addresses[access] = self.addresses[access]._replace(limit=limit)
             return offsets < limit
         buffer = self.program.accesses[access].buffer
-        return offsets if buffer is None else self.inputs[buffer][offsets]
+        return offsets if buffer is None or op == "position" else self.inputs[buffer][offsets]
 
     def bind(
         self, plan: Plan, metas: Sequence[TensorMeta], counts: Sequence[int]
