@@ -21,7 +21,9 @@ def _tiny_operands(name: str) -> list[torch.Tensor]:
         return {320: 32, 1: 1}.get(size, 4)
 
     case = CASES[name]
-    return case._replace(shapes=[tuple(map(shrunk, each)) for each in case.shapes]).operands("mps")
+    return case._replace(shapes=[tuple(map(shrunk, shape)) for shape in case.shapes]).operands(
+        "mps"
+    )
 
 
 def _six_eager_ops(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -52,7 +54,7 @@ def measure(name: str) -> str:
             {key: timeit.timeit(call, number=200) / 200 for key, call in calls.items()}
             for _ in range(50)
         ]
-    ours, eager = (min(each[key] for each in rounds) for key in calls)
+    ours, eager = (min(times[key] for times in rounds) for key in calls)
     return f"| {name} | {1e3 * first:.0f} | {1e6 * ours:.1f} | {ours / eager:.2f}x |"
 
 
@@ -68,5 +70,5 @@ if __name__ == "__main__":
             + "|",
             flush=True,
         )
-        for each in CASES:
-            subprocess.run([sys.executable, "-m", "benchmarks.fuse_time", each], check=True)
+        for name in CASES:
+            subprocess.run([sys.executable, "-m", "benchmarks.fuse_time", name], check=True)

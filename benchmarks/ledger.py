@@ -16,15 +16,16 @@ from mps_ops.compiler.trees import leaves
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import selection
 from mps_ops.registry.family import Problem
+from mps_ops.runtime import private_torch
 from mps_ops.runtime.plan import Launch, Unsupported
 from mps_ops.runtime.planned_call import PlannedCall
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 
 class Ledger(TorchDispatchMode):
-    """Use it under inference_mode. There, even a composite stock operator is one launch.
+    """Use it under inference_mode. There, even a composite ATen operator is one launch.
 
-    A stock launch reads each operand once, and writes each result once. Ours come from their plans,
+    An ATen launch reads each operand once, and writes each result once. Ours come from their plans,
     with every copy and every round trip through scratch. A fallback counts as the calls it makes.
     """
 
@@ -32,7 +33,7 @@ class Ledger(TorchDispatchMode):
         super().__init__()
         self.launches: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
-        self.flops: Counter[str] = Counter()  # of the products that we plan: "ours" or "stock"
+        self.flops: Counter[str] = Counter()  # of planned problems, by "ours" or "aten"
         self.peak = 0  # beyond the weights and the inputs
         self._held = 0
 
@@ -41,7 +42,7 @@ class Ledger(TorchDispatchMode):
     ) -> Any:
         name = op.overloadpacket.__name__
         if op.namespace == "mps_ops":
-            given = [*args, *(each.default_value for each in op._schema.arguments[len(args) :])]
+            given = [*args, *private_torch.argument_defaults(op)[len(args) :]]
             try:
                 with self._counting_flops():
                     call = PlannedCall(OPERATORS[name].plan, *given)
@@ -51,19 +52,21 @@ class Ledger(TorchDispatchMode):
             return self._interpret(call)[0]
         result = op(*args, **(kwargs or {}))
         operands, results = leaves(Tensor, (args, kwargs)), leaves(Tensor, result)
-        known = [each.untyped_storage() for each in operands]
+        known = [tensor.untyped_storage() for tensor in operands]
         fresh = [
-            each for each in results if not any(each.untyped_storage() is old for old in known)
+            tensor
+            for tensor in results
+            if not any(tensor.untyped_storage() is old for old in known)
         ]
         self._hold(fresh)
         if (
             (fresh or op._schema.is_mutable)
             and "empty" not in name
-            and any(each.is_meta and each.numel() for each in results)
+            and any(tensor.is_meta and tensor.numel() for tensor in results)
         ):
             moved = [*results, *results] if name == "embedding" else [*operands, *results]
             self.launches[name] += 1
-            self.bytes[name] += sum(TensorMeta.of(each).nbytes for each in moved)
+            self.bytes[name] += sum(TensorMeta.of(tensor).nbytes for tensor in moved)
         return result
 
     def run_schedule(
@@ -78,7 +81,7 @@ class Ledger(TorchDispatchMode):
         """Credits the problems that the block plans to us, or to ATen if it raises."""
         problems: list[Problem] = []
         selection.LISTENERS.append(problems.append)
-        taker = "stock"
+        taker = "aten"
         try:
             yield
             taker = "ours"
@@ -110,9 +113,8 @@ class Ledger(TorchDispatchMode):
         self.bytes[f"our {family}"] += sum(buffer.nbytes for buffer in launch.buffers)
 
     def _hold(self, tensors: Sequence[Tensor]) -> None:
-        for storage in {
-            id(each.untyped_storage()): each.untyped_storage() for each in tensors
-        }.values():
+        storages = [tensor.untyped_storage() for tensor in tensors]
+        for storage in {id(storage): storage for storage in storages}.values():
             self._held += storage.nbytes()
             weakref.finalize(storage, self._release, storage.nbytes())
         self.peak = max(self.peak, self._held)

@@ -1,4 +1,4 @@
-"""Launches, bytes and peak memory of whole models, as shares of eager stock's. Nothing is executed.
+"""Launches, bytes and peak memory of whole models, as shares of eager's. Nothing is executed.
 
 python -m benchmarks.model_costs [--chip "M4 Pro"] [--detail] [NAME ...]
 """
@@ -63,7 +63,7 @@ def _compiled(example: Example) -> Counted:
 
 @torch.inference_mode()
 def _count(run: Counted, table: str) -> Ledger:
-    """Strict mode leaves no product to stock. This machine's own tuning results play no part."""
+    """Strict mode leaves no matmul to ATen. This machine's own tuning results play no part."""
     ledger = Ledger()
     with (
         mock.patch.dict(os.environ, MPS_OPS_STRICT=str(int(table == ALL_OURS))),
@@ -97,7 +97,7 @@ def costs_of(name: str, ways: Container[str] = WAYS, chip: str = "M4 Pro") -> di
 
 
 def share_on_stock(ledger: Ledger) -> float:
-    return ledger.flops["stock"] / ledger.flops.total()
+    return ledger.flops["aten"] / ledger.flops.total()
 
 
 def _row(costs: Costs) -> list[tuple[str, object]]:

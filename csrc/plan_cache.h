@@ -8,7 +8,7 @@
 
 namespace mps_ops {
 
-// Bounded by keeping two generations: a plan stays for as long as it is used once in each.
+// The cache keeps two generations, and a plan stays for as long as it is used once in each.
 class PlanCache {
  public:
   using Entry = std::shared_ptr<const Plan>;

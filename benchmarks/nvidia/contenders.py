@@ -103,7 +103,7 @@ def tinygrad(x: Tensor, w: Tensor) -> dict[str, Contender]:
     """Its own search needs a Mac to time on, so we search a grid of its options instead."""
     (m, k), n = x.shape, len(w)
     settings = [None, *dict.fromkeys(_fitted(m, n, *shape) for shape in _TINYGRAD_SHAPES)]
-    jobs = [workers().submit(_render_tinygrad, m, k, n, x.dtype, each) for each in settings]
+    jobs = [workers().submit(_render_tinygrad, m, k, n, x.dtype, setting) for setting in settings]
     contenders = {}
     for setting, job in zip(settings, jobs, strict=True):
         if kernel := job.result():
@@ -121,7 +121,9 @@ def _fitted(m: int, n: int, *limits: int) -> tuple[int, ...]:
     left = [cdiv(m, 8), cdiv(n, 8)]
     factors = []
     for index, limit in enumerate(limits):
-        factors.append(max(each for each in range(1, limit + 1) if left[index % 2] % each == 0))
+        factors.append(
+            max(factor for factor in range(1, limit + 1) if left[index % 2] % factor == 0)
+        )
         left[index % 2] //= factors[-1]
     return tuple(factors)
 

@@ -41,7 +41,7 @@ def _times(shape: ConvShape, role: ConvPass = ConvPass.FORWARD) -> Times:
     planner = OPERATORS[f"_conv_{role}"].plan
     configs = candidates(f"_conv_{call.role}", *call[1:])
     entrants: dict[str, Contender] = {
-        str(each): CudaPlan(planner, *call[1:], config=each) for each in configs
+        str(config): CudaPlan(planner, *call[1:], config=config) for config in configs
     }
     for config in configs:
         require_right({str(config): entrants[str(config)]}, expected, config.error_allowance)
@@ -106,7 +106,7 @@ def depthwise() -> Table:
             times = _times(shape._replace(images=32))
             best = times[_best(times)]
             ratios.append([times[_PEER] / time for time in (best, next(iter(times.values())))])
-            cells = [*_microseconds(times[_PEER], best), *(f"{each:.2f}x" for each in ratios[-1])]
+            cells = [*_microseconds(times[_PEER], best), *(f"{ratio:.2f}x" for ratio in ratios[-1])]
             yield [model, "32" + text.removeprefix("1"), *cells, _best(times)]
     means = map(statistics.geometric_mean, zip(*ratios, strict=True))
     yield ["geometric mean", "", "", "", *(f"{mean:.2f}x" for mean in means), ""]

@@ -25,7 +25,8 @@ def _passes(
 ) -> tuple[Work, Work]:
     """Inference; and the backward half of a training step."""
     trained = [
-        each.detach().requires_grad_(index < case.trained) for index, each in enumerate(operands)
+        tensor.detach().requires_grad_(index < case.trained)
+        for index, tensor in enumerate(operands)
     ]
     outputs = leaves(Tensor, function(*trained))
     backward = functools.partial(
@@ -51,7 +52,7 @@ def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
     outputs = leaves(Tensor, case.function(*operands))
     seeds = [torch.randn_like(operands[0]) for _ in outputs]
     ours = _passes(mps_ops.fuse(case.function), case, operands, seeds)
-    precise = ([each.double() for each in tensors] for tensors in (operands, seeds))
+    precise = ([tensor.double() for tensor in tensors] for tensors in (operands, seeds))
     eager = _passes(case.function, case, operands, seeds)
     _require_right(name, ours, _passes(case.function, case, *precise), eager)
     del eager
@@ -70,7 +71,7 @@ def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
         }
     )
     times["copy"] = min(times["copy"], times.pop("memcpy")) / (2 * source.nbytes)
-    return times, sum(each.nbytes for each in (*operands, *outputs))
+    return times, sum(tensor.nbytes for tensor in (*operands, *outputs))
 
 
 def fusion() -> tables.Table:
@@ -92,7 +93,9 @@ def fusion() -> tables.Table:
                 f"{ratios[-1][0]:.2f}x",
             ]
             yield [name, *forward, f"{1e6 * times['ours back']:.1f}", f"{ratios[-1][1]:.2f}x"]
-    forwards, backwards = (statistics.geometric_mean(each) for each in zip(*ratios, strict=True))
+    forwards, backwards = (
+        statistics.geometric_mean(column) for column in zip(*ratios, strict=True)
+    )
     yield ["geometric mean", "", "", f"{forwards:.2f}x", "", f"{backwards:.2f}x"]
 
 

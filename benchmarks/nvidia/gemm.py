@@ -74,7 +74,7 @@ def peers() -> Table:
     for shape in REFERENCE_SHAPES:
         x, w = operands(*shape[1:], torch.float32)
         groups = [our_candidates(x, w), contenders.steel(x, w), contenders.tinygrad(x, w)]
-        entrants = {name: each for group in groups for name, each in group.items()}
+        entrants = {name: entrant for group in groups for name, entrant in group.items()}
         times = _race(f"{shape.label} peers", entrants, x, w)
         best = [min(times[name] for name in group) for group in groups]
         ratios.append([min(best[1:]) / time for time in (best[0], next(iter(times.values())))])
@@ -140,9 +140,9 @@ def _cost_of_fusing(shape: Shape, dtype: torch.dtype) -> float:
     bias, residual = x.new_empty(shape.n).normal_(), x.new_empty(shape.m, shape.n).normal_()
     known = _our_times(shape, dtype)
     leaders = sorted(candidates("linear", x, w), key=lambda config: known[str(config)])[:6]
-    plain: dict[str, Contender] = {str(each): ours(x, w, config=each) for each in leaders}
+    plain: dict[str, Contender] = {str(config): ours(x, w, config=config) for config in leaders}
     fused: dict[str, Contender] = {
-        f"{each} fused": ours(x, w, bias, residual, "gelu", each) for each in leaders
+        f"{config} fused": ours(x, w, bias, residual, "gelu", config) for config in leaders
     }
     require_right(fused, F.gelu(x.double() @ w.double().T + bias + residual))
     times = log[f"{shape.label} {_name(dtype)} fused"] = time_all(plain | fused, rounds=15)

@@ -14,11 +14,11 @@ from mps_ops.tuning.models import MODELS, Example, error_of
 
 @torch.no_grad()
 def _results(example: Example, groups: CudaGroups) -> tuple[Tensor, Tensor, Tensor]:
-    """Ours, stock's, and stock's in float32."""
+    """Returns our result, ATen's, and ATen's in float32."""
     model, inputs = example
     precise = {
-        name: each.float() if torch.is_tensor(each) and each.is_floating_point() else each
-        for name, each in inputs.items()
+        name: value.float() if torch.is_tensor(value) and value.is_floating_point() else value
+        for name, value in inputs.items()
     }
     expected = copy.deepcopy(model).float()(**precise)[0]
     torch.compiler.reset()
@@ -37,7 +37,7 @@ def models() -> tables.Table:
         groups = CudaGroups()
         ours, stock, expected = _results(model.example("cuda", torch.float16), groups)
         errors = error_of(ours, expected), error_of(stock, expected)
-        yield [model.title, str(groups.launch_count), *(f"{each:.1e}" for each in errors)]
+        yield [model.title, str(groups.launch_count), *(f"{error:.1e}" for error in errors)]
         assert errors[0] < 2 * errors[1], f"{model.title} is further off than stock"
 
 

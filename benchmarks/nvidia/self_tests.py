@@ -2,7 +2,7 @@
 
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor is an allocation of its own
 for tool in memcheck racecheck synccheck; do
-  compute-sanitizer --tool $tool --report-api-errors no python -m benchmarks.nvidia.self-tests
+  compute-sanitizer --tool $tool --report-api-errors no python -m benchmarks.nvidia.self_tests
 done
 """
 
@@ -26,14 +26,14 @@ def main() -> int:
         for kernel in family.spread(_VARIANTS_OF_A_TILE):
             self_test = kernel.self_test(torch.Generator().manual_seed(0))
             plan = CudaPlan(
-                self_test.plan, *(moved_whole(each, "cuda") for each in self_test.inputs)
+                self_test.plan, *(moved_whole(tensor, "cuda") for tensor in self_test.inputs)
             )
             runs.append((kernel, plan, self_test))
 
     failures = 0
     for kernel, plan, self_test in runs:
         plan()
-        if fault := fault_in(self_test, [each.cpu() for each in plan.results]):
+        if fault := fault_in(self_test, [tensor.cpu() for tensor in plan.results]):
             print(f"{kernel.name}: {fault}")
             failures += 1
     print(f"{len(runs)} kernels, {failures} wrong results")

@@ -95,7 +95,7 @@ class Call(NamedTuple):
 
     @property
     def draws_by_layout(self) -> bool:
-        """Whether it gives each element a random number, in the order of the argument's memory."""
+        """Whether the call draws a random number for each element, in the order of memory."""
         packet = getattr(torch.ops.aten, self.name, None)
         if not isinstance(packet, private_torch.OpOverloadPacket):
             return self.name == "gumbel_softmax"

@@ -1,1 +1,1 @@
-"""Private. Plans, and what stands between them and the extension."""
+"""This private package defines plans, and hands them to the C++ executor."""

@@ -1,4 +1,4 @@
-"""Calls that ATen gets wrong on a Mac, by release, and how we keep clear of them.
+"""Lists the calls that ATen gets wrong on a Mac, by release, and keeps us clear of them.
 
 All are from PyTorch's issue tracker. We have reproduced none on Apple hardware.
 """
@@ -66,8 +66,8 @@ def guard_channels_last_backward() -> None:
 
 
 def _on_contiguous_copies(
-    kernel: Callable[..., Any], grad: Tensor, input: Tensor, *args: Any
-) -> Any:
+    kernel: Callable[..., Any], grad: Tensor, input: Tensor, *args: object
+) -> object:
     if not is_channels_last(input):
         return kernel(grad, input, *args)
     results = kernel(grad.contiguous(), channels_first(input), *args)
@@ -77,13 +77,15 @@ def _on_contiguous_copies(
     return (grad_input, *others) if others else grad_input
 
 
-def wrap_mps_kernel(library: torch.library.Library, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap_mps_kernel(
+    library: torch.library.Library, name: str, wrapper: Callable[..., object]
+) -> None:
     """While `library` lives, calls of this aten operator go to `wrapper(kernel, *arguments)`."""
     op = getattr(torch.ops.aten, name).default
     kernel = torch.library.get_kernel(op, "MPS")
 
     @private_torch.hidden_from_dynamo
-    def wrapped(keys: Any, *args: Any) -> Any:
+    def wrapped(keys: torch.DispatchKeySet, *args: object) -> object:
         return wrapper(functools.partial(kernel.call_boxed, keys), *args)
 
     with warnings.catch_warnings():

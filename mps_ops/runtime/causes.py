@@ -1,4 +1,4 @@
-"""Why ATen does a piece of work that one of our kernels might have done."""
+"""Names the reasons why ATen does a piece of work that one of our kernels might have done."""
 
 import enum
 

@@ -1,4 +1,4 @@
-"""What we know of the GPU behind device="mps"."""
+"""Describes the GPU behind device="mps"."""
 
 from dataclasses import dataclass, replace
 
@@ -26,7 +26,7 @@ class Device:
         return f"{self.name}, {self.cores} cores, macOS {macos} ({kind})"
 
     def unsupported_reason(self) -> str | None:
-        """One sentence on why our kernels cannot run here, if they cannot."""
+        """Returns why our kernels cannot run on this device, or None if they can."""
         if self.macos_version[0] < OLDEST_MACOS:
             return (
                 f"mps_ops needs macOS {OLDEST_MACOS} or newer, "

@@ -1,4 +1,4 @@
-"""Writing files that other processes may be reading."""
+"""Writes files that other processes may be reading."""
 
 import os
 import uuid

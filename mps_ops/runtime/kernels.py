@@ -42,7 +42,7 @@ def handle_of(kernel: Kernel) -> int:
 
 
 def forget_all() -> None:
-    """For when the device, or the way it compiles, has changed."""
+    """Drops every kernel and plan, because the device or the way it compiles has changed."""
     with _lock:
         _handles.clear()
         _disabled.clear()

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -223,7 +223,7 @@ class Plan:
         return [step for run in runs for step in run]
 
 
-def mapped(change: Callable[[object], object], arguments: Sequence[object]) -> list[Any]:
+def mapped(change: Callable[[object], object], arguments: Sequence[object]) -> list[object]:
     """Applies `change` to each of an operator's arguments, and to each item of a list."""
     return [mapped(change, value) if type(value) is list else change(value) for value in arguments]
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +44,7 @@ class PlannedCall:
         *,
         allocate: Callable[[TensorMeta], Tensor],
         launch: Callable[[Launch, list[Tensor]], object],
-        call_aten: Callable[..., Any] = lambda op, *args: op(*args),
+        call_aten: Callable[..., Tensor | Sequence[Tensor] | None] = lambda op, *args: op(*args),
     ) -> list[Tensor]:
         """Runs the steps in Python, as csrc/replay.cpp does, and returns the results."""
         slots = dict(enumerate(tensors))

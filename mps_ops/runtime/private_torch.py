@@ -1,4 +1,4 @@
-"""Every private name of torch's that the product uses, so that an upgrade breaks one file."""
+"""Holds every private name of torch's that we use, so that an upgrade breaks only this file."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 nn_functions = torch._C._nn
@@ -29,7 +29,7 @@ no_torch_function = torch._C._disabled_torch_function_impl
 is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
-# And below the tracking of views: if ATen returns one, autograd would forbid writing to it.
+# This also skips the tracking of views, or autograd would forbid writing to one that ATen returns.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 _immediately_below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
@@ -37,7 +37,7 @@ _functorch_is_active = torch._C._are_functorch_transforms_active
 
 
 def transform_is_active() -> bool:
-    """Whether torch.func or forward mode is at work. Both go on under no_grad."""
+    """Says whether torch.func or forward mode is at work. Both go on under no_grad."""
     return forward_ad._current_level >= 0 or _functorch_is_active()
 
 
@@ -48,7 +48,7 @@ def transform_depth_change(name: str) -> int:
 
 
 def modes_intervene() -> bool:
-    """Whether a transform or a torch function mode, such as a default device, is active."""
+    """Says whether a transform or a torch function mode, such as a default device, is active."""
     return forward_ad._current_level >= 0 or _functorch_is_active() or _function_mode_count() > 0
 
 
@@ -70,20 +70,20 @@ def without_dispatch_key(name: str) -> Callable[[], AbstractContextManager[None]
 
 
 def bare_call(op: OpOverload) -> Callable[..., Any]:
-    """The operator without the Python frame of OpOverload.__call__."""
+    """Returns the operator without the Python frame of OpOverload.__call__."""
     return op._op
 
 
 def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
-    """The operator, skipping our Python autograd kernel when no derivative can be wanted."""
+    """Returns a call that skips our Python autograd kernel when no derivative can be wanted."""
     bare = op._op
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         if is_grad_enabled() or is_dynamo_compiling():
             return op(*args)
         if is_inference_mode_enabled() or forward_ad._current_level >= 0 or _functorch_is_active():
             return bare(*args)
-        # It acts from its making to its end. `with` would add a tenth to the whole call.
+        # The guard acts for as long as it lives. A `with` would add a tenth to the whole call.
         guard = _immediately_below_autograd()
         try:
             return bare(*args)
@@ -93,7 +93,7 @@ def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
     return call
 
 
-def arguments_of(op: OpOverload) -> list[Any]:
+def arguments_of(op: OpOverload) -> list[torch.Argument]:
     return list(op._schema.arguments)
 
 
@@ -122,7 +122,7 @@ def returns_list(op: OpOverload) -> bool:
     return any(result.type.kind() == "ListType" for result in op._schema.returns)
 
 
-def argument_defaults(op: OpOverload) -> tuple[Any, ...]:
+def argument_defaults(op: OpOverload) -> tuple[object, ...]:
     return tuple(argument.default_value for argument in op._schema.arguments)
 
 
@@ -153,29 +153,31 @@ def hidden_from_dynamo(function: Function) -> Function:
 
 @functools.cache
 def names_under_autocast(key: str = "AutocastMPS") -> set[str]:
-    """The operators that autocast acts on."""
+    """Returns the names of the operators that autocast acts on."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
     return {name.partition("::")[2].partition(".")[0] for name in registered}
 
 
-def tensor_without_data(kind: type[torch.Tensor], shape: Any, strides: Any, **options: Any) -> Any:
+def tensor_without_data(
+    kind: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int], **options: Any
+) -> Any:
     return torch.Tensor._make_wrapper_subclass(kind, shape, strides, **options)
 
 
 def new_fake_mode() -> Any:
-    """The first use imports much of torch.compile."""
+    """Returns a FakeTensorMode. The first call imports much of torch.compile."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode()
 
 
 def example_value(node: torch.fx.Node) -> Any:
-    """What Dynamo saw there, with fake tensors and symbolic sizes."""
+    """Returns what Dynamo saw at the node, with fake tensors and symbolic sizes."""
     return node.meta.get("example_value")
 
 
 def checkpointed_graph(module: torch.fx.GraphModule, node: torch.fx.Node) -> Any:
-    """What the node runs under torch.utils.checkpoint, if it does so with no context_fn."""
+    """Returns the graph that the node runs under torch.utils.checkpoint with no context_fn."""
     if getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
         return None
     body: Any = node.args[0]
@@ -184,15 +186,15 @@ def checkpointed_graph(module: torch.fx.GraphModule, node: torch.fx.Node) -> Any
 
 
 def hint_of(number: torch.SymInt | torch.SymBool) -> int | None:
-    """Its value in the traced call, without a guard on it. None if that depends on data."""
+    """Returns the value in the traced call, or None if it depends on data. It adds no guard."""
     hint: int | None = number.node.hint
     return hint
 
 
-def likeness_check(values: Sequence[Any]) -> Callable[..., bool] | None:
-    """Dynamo's guard, in C++: whether other tensors have these types, dtypes, devices, sizes,
-    strides and requires_grad. None unless all the values are tensors."""
-    if not all(isinstance(each, torch.Tensor) for each in values):
+def likeness_check(values: Sequence[object]) -> Callable[..., bool] | None:
+    """Returns Dynamo's C++ test of whether other tensors have these types, dtypes, devices, sizes,
+    strides and requires_grad. It returns None unless all the values are tensors."""
+    if not all(isinstance(value, torch.Tensor) for value in values):
         return None
     kind: Any = guards.TensorGuards
     check: Callable[..., bool] = kind(
@@ -219,7 +221,7 @@ _OPERATOR_MODULES = {f"torch._C._{name}" for name in ("nn", "special", "linalg",
 
 
 def is_operator(value: object) -> bool:
-    """Whether a torch function mode sees each call of it."""
+    """Says whether a torch function mode sees each call of it."""
     if type(value) is types.BuiltinFunctionType:
         is_torchs = value.__qualname__.startswith("_VariableFunctionsClass.")
         return is_torchs or value.__module__ in _OPERATOR_MODULES
@@ -246,7 +248,7 @@ def checkpoint_frame(pack_hook: Any) -> tuple[object | None, bool]:
 
 
 def padding_for_pad(layer: torch.nn.Conv1d | torch.nn.Conv2d) -> list[int]:
-    """The layer's padding, in the order of F.pad."""
+    """Returns the layer's padding, in the order of F.pad."""
     return layer._reversed_padding_repeated_twice
 
 

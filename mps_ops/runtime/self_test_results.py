@@ -1,4 +1,4 @@
-"""The stored outcomes of self-tests: a small file each, so that processes never contend."""
+"""Stores each self-test's result in a small file of its own, so that processes never contend."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,7 @@ class SelfTestResult(NamedTuple):
 
 
 def load(kernel: Kernel) -> SelfTestResult | None:
-    """None if there is none, or if it is damaged: the self-test then runs again."""
+    """Returns None if the result is missing or damaged, so that the self-test runs again."""
     subject = _subject(kernel)
     try:
         stored = json.loads(path_of(kernel).read_text(encoding="utf-8"))

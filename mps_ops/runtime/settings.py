@@ -1,4 +1,4 @@
-"""The environment variables, and the messages that they turn on."""
+"""Reads the environment variables, and prints the messages that they turn on."""
 
 import functools
 import logging
@@ -54,7 +54,7 @@ def is_strict() -> bool:
 
 
 class ShaderOptions(NamedTuple):
-    """What the environment tells torch about compiling Metal."""
+    """Holds what the environment tells torch about compiling Metal."""
 
     fast_math: bool
     metal_version: str | None  # None leaves it to macOS: 3.1 on 14, 3.2 on 15, and 4.0 from 26

@@ -1,4 +1,4 @@
-"""A tensor as a planner sees it: everything but its values."""
+"""Describes a tensor as a planner sees it, with everything but its values."""
 
 import math
 from collections.abc import Sequence
@@ -80,7 +80,7 @@ class TensorMeta(NamedTuple):
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[int, ...]:
-    """The channels are the third axis from the end."""
+    """Returns strides with no gaps. The channels are the third axis from the end."""
     innermost_first = list(reversed(range(len(shape))))
     if channels_last:
         innermost_first.insert(0, innermost_first.pop(2))

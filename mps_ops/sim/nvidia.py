@@ -101,7 +101,7 @@ def compile_cubin(wanted: Specialisation) -> bytes:
 
 
 _awaited: set[Specialisation] = set()
-_functions: dict[Specialisation, Any] = {}
+_functions: dict[Specialisation, object] = {}
 
 
 class CudaLaunch:
@@ -116,7 +116,7 @@ class CudaLaunch:
         group_size: Sequence[int],
         constants: Mapping[int, int] | None = None,
     ) -> None:
-        sizes = tuple(len(each) if isinstance(each, bytes) else 0 for each in arguments)
+        sizes = tuple(len(value) if isinstance(value, bytes) else 0 for value in arguments)
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
         self._wanted = Specialisation(
             source, name, tuple(group_size), sizes, tuple((constants or {}).items()), architecture
@@ -126,10 +126,10 @@ class CudaLaunch:
         self._arguments = arguments  # keeps the tensors alive
         self._shape = (*[*groups, 1, 1][:3], torch.Size(group_size).numel(), 1, 1)
         self._values = [
-            ctypes.create_string_buffer(each, len(each) + 16)
-            if isinstance(each, bytes)
-            else ctypes.c_void_p(0 if each is None else each.data_ptr())
-            for each in arguments
+            ctypes.create_string_buffer(value, len(value) + 16)
+            if isinstance(value, bytes)
+            else ctypes.c_void_p(0 if value is None else value.data_ptr())
+            for value in arguments
         ]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
 
