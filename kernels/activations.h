@@ -8,16 +8,25 @@ METAL_FUNC float clamp_keeping_nan(float x, float low, float high) {
   return x < low ? low : (x > high ? high : x);
 }
 
-// Its exp() cannot overflow, so it also holds under PYTORCH_MPS_FAST_MATH.
+// Returns exp(-|x|), which cannot overflow. The FAST one errs by about |x| ulps, which suits a
+// gate: the error is large only where the gate is all but shut.
+template <bool FAST>
+METAL_FUNC float decay_of(float x) {
+  return FAST ? fast::exp(-abs(x)) : exp(-abs(x));
+}
+
+template <bool FAST = false>
 METAL_FUNC float logistic(float x) {
-  const float decay = exp(-abs(x));
+  const float decay = decay_of<FAST>(x);
   return fast::divide(x >= 0.0f ? 1.0f : decay, 1.0f + decay);
 }
 
-// logistic(x) * (1 - logistic(x)), without the cancellation.
+// Returns logistic(x) * (1 - logistic(x)), without the cancellation.
+template <bool FAST = false>
 METAL_FUNC float logistic_slope(float x) {
-  const float decay = exp(-abs(x));
-  return fast::divide(decay, (1.0f + decay) * (1.0f + decay));
+  const float decay = decay_of<FAST>(x);
+  const float share = fast::divide(1.0f, 1.0f + decay);
+  return decay * share * share;
 }
 
 METAL_FUNC float normal_density(float x) {

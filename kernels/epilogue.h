@@ -1,15 +1,12 @@
-// What every product does with a finished sum: out = activation(program(sum + bias + residual)).
+// What a GEMM or a convolution does with a finished sum: out = program(sum). The generated program
+// adds the bias and the residual, applies the activation, and does whatever else has been fused.
 // It comes in two steps, so that a kernel can start all of its loads before its first store.
-// Macros: ELEMENT, RESULT, ACTIVATION, HAS_BIAS, BIAS_IS_ROW, HAS_RESIDUAL, ADDENDS_IN_PAIRS,
-// KEEPS_PREACTIVATION, HAS_PROGRAM.
+// Macros: RESULT, HAS_PROGRAM, and PAIRED_LOADS, which has a bit for each of the program's accesses
+// whose neighbouring columns are adjacent and aligned.
 // The includer gives its struct of strides the name EpilogueStrides.
 #pragma once
 
-#include "activations.h"
-
-#if HAS_PROGRAM
 #include "functions.h"
-#endif
 
 // Where a generated program finds an operand. `start` may wrap around, as a negative one does.
 struct Access {
@@ -19,193 +16,122 @@ struct Access {
 
 #include "program.h"
 
-// Buffers must not overlap, so an operand that is absent takes no slot at all.
-#if KEEPS_PREACTIVATION
-#define PREACTIVATION_OR(present, absent) present
-#else
-#define PREACTIVATION_OR(present, absent) absent
-#endif
-
-#if HAS_BIAS
-#define BIAS_OR(present, absent) present
-#else
-#define BIAS_OR(present, absent) absent
-#endif
-
-#if HAS_RESIDUAL
-#define RESIDUAL_OR(present, absent) present
-#else
-#define RESIDUAL_OR(present, absent) absent
-#endif
-
+// These are the buffers before a kernel's parameters, and the first arguments of Epilogue().
 #if HAS_PROGRAM
-#define WITH_PROGRAM(...) , __VA_ARGS__
+// clang-format off
+#define EPILOGUE_BUFFERS device RESULT* out, PROGRAM_BUFFERS
+#define EPILOGUE_OPERANDS out, Program{PROGRAM_OPERANDS}
 #else
-#define WITH_PROGRAM(...)
+#define EPILOGUE_BUFFERS device RESULT* out
+#define EPILOGUE_OPERANDS out, Program()
+// clang-format on
+CONSTANT int ACCESSES = 1;
+
+struct Program {
+  template <typename Where>
+  METAL_FUNC float run(float sum, Where) const thread {
+    return sum;
+  }
+};
 #endif
 
-// clang-format off
-#define COMMA ,
+CONSTANT int ALONE = -1;
 
-// The buffers before a kernel's parameters,
-#define EPILOGUE_BUFFERS                                   \
-  device RESULT* out                                       \
-  PREACTIVATION_OR(COMMA device RESULT* preactivation, )   \
-  BIAS_OR(COMMA device const ELEMENT* bias, )              \
-  RESIDUAL_OR(COMMA device const ELEMENT* residual, )      \
-  WITH_PROGRAM(PROGRAM_BUFFERS)
-
-// and the same as the first arguments of Epilogue().
-#define EPILOGUE_OPERANDS                    \
-  out,                                       \
-  PREACTIVATION_OR(preactivation, nullptr),  \
-  BIAS_OR(bias, nullptr),                    \
-  RESIDUAL_OR(residual, nullptr)             \
-  WITH_PROGRAM(Program{PROGRAM_OPERANDS})
-// clang-format on
-
-// One element of the output, as a generated program sees it.
-template <typename Layout, typename Row>
+// One element of the output, as a generated program sees it. HALF is 0 or 1 if the element is one
+// of a pair that starts in an even column.
+template <typename Layout, typename Row, int HALF>
 struct Place {
   Layout layout;
+  thread const uint* starts;  // of each access, in this threadgroup's matrix
   Row row;
   uint column;
   bool is_inside;  // if not, it stands in for one that is, and must write nothing
 
-  // Unless an operand VARIES from row to row, the compiler can share all that follows from it.
-  template <bool VARIES>
-  METAL_FUNC uint offset(constant Access& access) const thread {
-    const uint start = access.start + layout.start(access.strides);
-    return start +
-           (VARIES ? layout.offset(access.strides, row, column) : column * access.strides.column);
+  // Unless an operand VARIES from row to row, the compiler can share all that follows from it. It
+  // also merges the two halves' loads of one pair.
+  template <int ACCESS, bool VARIES, typename T>
+  METAL_FUNC T read(device const T* buffer, constant Access* accesses) const thread {
+    constant EpilogueStrides& strides = accesses[ACCESS].strides;
+    const uint line = starts[ACCESS] + (VARIES ? layout.offset(strides, row, 0) : 0);
+    if (HALF == ALONE || ACCESS >= 31 || (PAIRED_LOADS >> (ACCESS % 31) & 1) == 0) {
+      return buffer[line + column * strides.column];
+    }
+    const uint first = line + column - uint(HALF);
+    const vec<T, 2> pair = *reinterpret_cast<device const vec<T, 2>*>(buffer + first);
+    return HALF == 0 ? pair.x : pair.y;
   }
 
-  template <typename Value, typename T>
-  METAL_FUNC void write(Value value, device T* buffer, constant Access& access) const thread {
+  template <int ACCESS, typename Value, typename T>
+  METAL_FUNC void write(Value value, device T* buffer, constant Access* accesses) const thread {
     if (is_inside) {
-      buffer[offset<true>(access)] = T(value);
+      buffer[starts[ACCESS] + layout.offset(accesses[ACCESS].strides, row, column)] = T(value);
     }
   }
 };
 
-// The Layout knows the output's size, and the offset of each (row, column) in each operand.
+// The Layout knows the output's size, and the offset of each (row, column) under any strides.
 template <typename Layout>
 struct Epilogue {
   using Result = RESULT;
   using Pair = vec<RESULT, 2>;
 
   device RESULT* out;
-  device RESULT* preactivation;
-  device const ELEMENT* bias;
-  device const ELEMENT* residual;
-  Layout layout;
-#if HAS_PROGRAM
   Program program;
-#endif
+  Layout layout;
+  uint starts[ACCESSES];
 
-  METAL_FUNC Epilogue(device RESULT* whole_out, device RESULT* whole_preactivation,
-                      device const ELEMENT* whole_bias,
-                      device const ELEMENT* whole_residual WITH_PROGRAM(Program generated),
-                      Layout where) thread {
+  METAL_FUNC Epilogue(device RESULT* whole_out, Program generated, Layout where) thread {
     out = whole_out + where.out_start();
-    preactivation = KEEPS_PREACTIVATION ? whole_preactivation + where.out_start() : nullptr;
-    bias = HAS_BIAS ? whole_bias + where.bias_start() : nullptr;
-    residual = HAS_RESIDUAL ? whole_residual + where.residual_start() : nullptr;
+    program = generated;
     layout = where;
 #if HAS_PROGRAM
-    program = generated;
+    UNROLL
+    for (int i = 0; i < ACCESSES; ++i) {
+      constant Access& access = program.params->accesses[i];
+      starts[i] = access.start + where.start(access.strides);
+    }
 #endif
   }
 
-  template <typename Row>
-  METAL_FUNC float add_operands(float sum, Row row, uint column,
-                                bool is_inside = true) const thread {
-    if (HAS_BIAS) {
-      sum += float(bias[layout.in_bias(row, column)]);
-    }
-    if (HAS_RESIDUAL) {
-      sum += float(residual[layout.in_residual(row, column)]);
-    }
-    return through_program(sum, row, column, is_inside);
+  template <int HALF = ALONE, typename Row>
+  METAL_FUNC float apply(float sum, Row row, uint column, bool is_inside = true) const thread {
+    const Place<Layout, Row, HALF> place = {layout, starts, row, column, is_inside};
+    return program.run(sum, place);
   }
 
-  // For two neighbours from an even column on.
+  // Takes two neighbours from an even column on.
   template <typename Row>
-  METAL_FUNC float2 add_to_pair(float2 sums, Row row, uint column) const thread {
-    if (!ADDENDS_IN_PAIRS) {
-      return float2(add_operands(sums.x, row, column), add_operands(sums.y, row, column + 1));
-    }
-    if (HAS_BIAS) {
-      sums += read_pair(bias + layout.in_bias(row, column));
-    }
-    if (HAS_RESIDUAL) {
-      sums += read_pair(residual + layout.in_residual(row, column));
-    }
-    return float2(through_program(sums.x, row, column, true),
-                  through_program(sums.y, row, column + 1, true));
+  METAL_FUNC float2 apply_to_pair(float2 sums, Row row, uint column) const thread {
+    return float2(apply<0>(sums.x, row, column), apply<1>(sums.y, row, column + 1));
   }
 
-  // The same, for neighbours that may lie outside the output.
-  METAL_FUNC float2 add_on_edge(float2 sums, uint row, uint column) const thread {
+  // Takes two neighbours that may lie outside the output.
+  METAL_FUNC float2 apply_on_edge(float2 sums, uint row, uint column) const thread {
     const uint2 last = layout.size() - 1;
     const bool has_row = row <= last.y;
     row = min(row, last.y);
-    return float2(add_operands(sums.x, row, min(column, last.x), has_row && column <= last.x),
-                  add_operands(sums.y, row, min(column + 1, last.x), has_row && column < last.x));
-  }
-
-  METAL_FUNC Result activate(float value) const thread {
-    return Result(ACTIVATION::apply(value));
-  }
-
-  METAL_FUNC bool keeps_preactivation() const thread {
-    return KEEPS_PREACTIVATION;
+    return float2(apply(sums.x, row, min(column, last.x), has_row && column <= last.x),
+                  apply(sums.y, row, min(column + 1, last.x), has_row && column < last.x));
   }
 
   template <typename Row>
   METAL_FUNC void store(float value, Row row, uint column) const thread {
-    const uint offset = layout.in_out(row, column);
-    if (KEEPS_PREACTIVATION) {
-      preactivation[offset] = RESULT(value);
-    }
-    out[offset] = activate(value);
+    out[layout.in_out(row, column)] = RESULT(value);
   }
 
-  // Both steps at once.
+  // Does both steps at once.
   template <typename Row>
   METAL_FUNC void finish(float sum, Row row, uint column) const thread {
-    store(add_operands(sum, row, column), row, column);
+    store(apply(sum, row, column), row, column);
   }
 
   METAL_FUNC void store_pair(float2 values, uint row, uint column) const thread {
-    const uint offset = layout.in_out(row, column);
-    if (KEEPS_PREACTIVATION) {
-      write_pair(preactivation + offset, values.x, values.y);
-    }
-    write_pair(out + offset, ACTIVATION::apply(values.x), ACTIVATION::apply(values.y));
-  }
-
- private:
-  template <typename Row>
-  METAL_FUNC float through_program(float sum, Row row, uint column, bool is_inside) const thread {
-#if HAS_PROGRAM
-    const Place<Layout, Row> place = {layout, row, column, is_inside};
-    sum = program.run(sum, place);
-#endif
-    return sum;
-  }
-
-  static METAL_FUNC float2 read_pair(device const ELEMENT* source) {
-    const vec<ELEMENT, 2> pair = *reinterpret_cast<device const vec<ELEMENT, 2>*>(source);
-    return float2(float(pair.x), float(pair.y));
-  }
-
-  METAL_FUNC void write_pair(device RESULT* target, float first, float second) const thread {
+    device RESULT* target = out + layout.in_out(row, column);
     if (layout.pairs_are_aligned()) {
-      *reinterpret_cast<device Pair*>(target) = Pair(RESULT(first), RESULT(second));
+      *reinterpret_cast<device Pair*>(target) = Pair(RESULT(values.x), RESULT(values.y));
     } else {
-      target[0] = RESULT(first);
-      target[layout.column_stride()] = RESULT(second);
+      target[0] = RESULT(values.x);
+      target[layout.column_stride()] = RESULT(values.y);
     }
   }
 };

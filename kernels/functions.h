@@ -17,18 +17,6 @@ METAL_FUNC float minimum(float x, float y) {
   return x < y || is_nan(x) ? x : y;
 }
 
-// logistic() for an activation's gate. It errs by |x| ulps, where the gate is all but shut.
-METAL_FUNC float quick_logistic(float x) {
-  const float decay = fast::exp(-abs(x));
-  return fast::divide(x >= 0.0f ? 1.0f : decay, 1.0f + decay);
-}
-
-METAL_FUNC float quick_logistic_slope(float x) {
-  const float decay = fast::exp(-abs(x));
-  const float share = fast::divide(1.0f, 1.0f + decay);
-  return decay * share * share;
-}
-
 METAL_FUNC float error_function_complement(float x) {
   const float size = min(abs(x), 11.0f);  // the result has underflowed by then
   const float square = size * size;
@@ -89,7 +77,7 @@ METAL_FUNC float floor_quotient(float x, float y) {
   return y == 0.0f ? x / y : (is_one_less ? whole - 1.0f : whole);
 }
 
-// Apple's pow() has given NaN for a negative base, so we find the sign ourselves.
+// We find the sign ourselves, since a fast pow() may be exp2(y * log2(x)), which has none.
 METAL_FUNC float power(float base, float exponent) {
   const float size = exponent == 0.0f || abs(base) == 1.0f ? 1.0f : pow(abs(base), exponent);
   const bool is_whole = rint(exponent) == exponent;

@@ -3,10 +3,10 @@
 // rows needs a dilation of 1 down. The grid counts channels along x, and then blocks.
 // Macros: KERNEL_NAME, BLOCK_DOWN, TAPS_DOWN, STRIDE_DOWN, the line's and the epilogue's.
 #include "conv/depthwise_line.h"
-#include "conv/quad_output.h"
+#include "conv/vec4_output.h"
 
 CONSTANT int TAPS = TAPS_DOWN * TAPS_ACROSS;
-CONSTANT int PITCH = QUADS + 1;  // spreads the taps over the memory's banks
+CONSTANT int PITCH = VEC4S + 1;  // spreads the taps over the memory's banks
 CONSTANT int LINES = (BLOCK_DOWN - 1) * STRIDE_DOWN + TAPS_DOWN;
 
 // A phase may have fewer taps than we are built for. A weight of zero would not do, as 0 * inf.
@@ -14,7 +14,7 @@ METAL_FUNC bool has_tap(constant Phase* phase, uint tap, uint most) {
   return tap < (TRANSPOSED ? phase->taps.value : most);
 }
 
-// Turns the weight, in which a channel's taps are adjacent, into quads of channels.
+// Turns the weight, in which a channel's taps are adjacent, into vec4s of channels.
 METAL_FUNC void stage_weights(threadgroup float* stage, device const ELEMENT* weight, Window window,
                               uint first_channel, uint thread_index) {
   UNROLL
@@ -62,10 +62,10 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* weight, EPI
   stage_weights(reinterpret_cast<threadgroup float*>(weights), weight, window, share.x * CHANNELS,
                 thread_index);
 
-  const uint which_quad = thread_index % QUADS;
-  const uint channel = share.x * CHANNELS + 4 * which_quad;
+  const uint which_vec4 = thread_index % VEC4S;
+  const uint channel = share.x * CHANNELS + 4 * which_vec4;
   const Counter blocks = counter_over(params.blocks_across, params.blocks_down, params.images);
-  const uint block = share.y * (THREADS / QUADS) + thread_index / QUADS;
+  const uint block = share.y * (THREADS / VEC4S) + thread_index / VEC4S;
   if (block >= blocks.count() || channel >= params.columns) {
     return;
   }
@@ -83,7 +83,7 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* weight, EPI
     for (int i = 0; i < BLOCK_DOWN; ++i) {
       const uint tap = index - i * STRIDE_DOWN;
       if (has_tap(window.down, tap, TAPS_DOWN)) {
-        accumulate(sums[i], line, weights + tap * TAPS_ACROSS * PITCH + which_quad, window);
+        accumulate(sums[i], line, weights + tap * TAPS_ACROSS * PITCH + which_vec4, window);
       }
     }
   }
@@ -95,7 +95,7 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* weight, EPI
     for (int j = 0; j < BLOCK_ACROSS; ++j) {
       const uint3 pixel = first + uint3(j, i, 0);
       if (pixel.x < window.across->outputs.value && pixel.y < window.down->outputs.value) {
-        finish_quad(epilogue, sums[i][j], pixel, channel);
+        finish_vec4(epilogue, sums[i][j], pixel, channel);
       }
     }
   }

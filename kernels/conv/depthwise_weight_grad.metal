@@ -4,9 +4,9 @@
 // Macros: KERNEL_NAME, B_VECTORIZED and the line's.
 #include "conv/depthwise_line.h"
 
-CONSTANT int SHARES = 32 / QUADS;  // lanes that have the same quad
+CONSTANT int SHARES = 32 / VEC4S;  // lanes that have the same vec4
 
-using GradReader = QuadReader<ELEMENT, B_VECTORIZED>;
+using GradReader = Vec4Reader<ELEMENT, B_VECTORIZED>;
 
 METAL_FUNC void accumulate(thread float4* sums, thread const Line& line,
                            thread const GradReader& grads, Window window, uint3 first) {
@@ -34,28 +34,28 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* grad, devic
     return;
   }
   const Window window = window_at(params, uint2(0, 0));
-  const uint channel = group.x * CHANNELS + lane % QUADS * 4;
+  const uint channel = group.x * CHANNELS + lane % VEC4S * 4;
   const SourceReader reader(source, params.source.channel, channel, params.columns);
   const GradReader grads(grad, params.other.channel, channel, params.columns);
   const Counter blocks = counter_over(params.blocks_across, params.blocks_down, params.images);
   const uint end = min((slice + 1) * params.slice_depth, blocks.count());
 
   float4 sums[TAPS_ACROSS] = {};
-  for (uint block = slice * params.slice_depth + lane / QUADS; block < end; block += SHARES) {
+  for (uint block = slice * params.slice_depth + lane / VEC4S; block < end; block += SHARES) {
     const uint3 first = blocks.digits(block) * uint3(BLOCK_ACROSS, 1, 1);
     const Line line(reader, params, Pixels::place(window, first), group.y);
     accumulate(sums, line, grads, window, first);
   }
 
   slices += slice * params.slice_stride + group.y * params.out.outer;
-  const uint written = channel + lane / QUADS;  // each of the shares writes one channel
+  const uint written = channel + lane / VEC4S;  // each of the shares writes one channel
   UNROLL
   for (int tap = 0; tap < TAPS_ACROSS; ++tap) {
     float4 sum = sums[tap];
-    sum += simd_shuffle_xor(sum, ushort(QUADS));
-    sum += simd_shuffle_xor(sum, ushort(2 * QUADS));
+    sum += simd_shuffle_xor(sum, ushort(VEC4S));
+    sum += simd_shuffle_xor(sum, ushort(2 * VEC4S));
     if (written < params.columns) {
-      slices[written * params.out.column + tap * params.out.middle] = sum[lane / QUADS];
+      slices[written * params.out.column + tap * params.out.middle] = sum[lane / VEC4S];
     }
   }
 }

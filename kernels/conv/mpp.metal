@@ -8,7 +8,7 @@ CONSTANT int THREADS = 32 * SIMDGROUPS;
 
 using TileA = StagedTile<ELEMENT, TILE_M, TILE_K, 0, THREADS, A_K_CONTIGUOUS, A_VECTORIZED>;
 using TileB = StagedTile<ELEMENT, TILE_N, TILE_K, 0, THREADS, B_K_CONTIGUOUS, B_VECTORIZED>;
-using Product = ImplicitGemm<TileA, TileB>;
+using Gemm = ImplicitGemm<TileA, TileB>;
 using Core = MppCore<ELEMENT, TILE_M, TILE_N, SIMDGROUPS, !A_K_CONTIGUOUS, B_K_CONTIGUOUS>;
 
 KERNEL(THREADS)
@@ -18,13 +18,12 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* other, EPIL
   threadgroup TileA::Chunk stage_a[TileA::STAGE_CHUNKS];
   threadgroup TileB::Chunk stage_b[TileB::STAGE_CHUNKS];
 
-  const Product product(params, group);
-  if (product.is_idle()) {
+  const Gemm gemm(params, group);
+  if (gemm.is_idle()) {
     return;
   }
-  Product::LoaderA loader_a = product.loader_a(source, stage_a, thread_index);
-  Product::LoaderB loader_b = product.loader_b(other, stage_b, thread_index);
-  const ConvEpilogue epilogue(EPILOGUE_OPERANDS, layout_of(product.window));
-  Core::run_staged<TILE_K>(loader_a, loader_b, product.depth, epilogue, product.origin,
-                           product.size);
+  Gemm::LoaderA loader_a = gemm.loader_a(source, stage_a, thread_index);
+  Gemm::LoaderB loader_b = gemm.loader_b(other, stage_b, thread_index);
+  const ConvEpilogue epilogue(EPILOGUE_OPERANDS, layout_of(gemm.window));
+  Core::run_staged<TILE_K>(loader_a, loader_b, gemm.depth, epilogue, gemm.origin, gemm.size);
 }

@@ -18,25 +18,11 @@ struct ConvLayout {
   METAL_FUNC uint out_start() const thread {
     return start(window.params->out) + window.slice * window.params->slice_stride;
   }
-  METAL_FUNC uint bias_start() const thread {
-    return window.group * window.params->columns * window.params->bias_stride;
-  }
-  METAL_FUNC uint residual_start() const thread {
-    return start(window.params->residual);
-  }
 
   // A row is an index, or its digits.
   template <typename Row>
   METAL_FUNC uint in_out(Row row, uint column) const thread {
     return offset(window.params->out, row, column);
-  }
-  template <typename Row>
-  METAL_FUNC uint in_bias(Row, uint column) const thread {
-    return column * window.params->bias_stride;
-  }
-  template <typename Row>
-  METAL_FUNC uint in_residual(Row row, uint column) const thread {
-    return offset(window.params->residual, row, column);
   }
 
   METAL_FUNC uint column_stride() const thread {

@@ -63,8 +63,6 @@ struct ConvParams {
   OperandStrides source;
   OperandStrides other;
   OutputStrides out;  // the pre-activation, and each slice's sums, are laid out like it
-  OutputStrides residual;
-  uint bias_stride;
 
   // How a kernel divides its work. Each says what its blocks and its slices are.
   Divisor blocks_across;

@@ -3,7 +3,7 @@
 #include "conv/implicit.h"
 #include "gemm/simdgroup_tiling.h"
 
-using Product = ImplicitGemm<TileA, TileB>;
+using Gemm = ImplicitGemm<TileA, TileB>;
 
 KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* other, EPILOGUE_BUFFERS,
@@ -13,16 +13,16 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* other, EPIL
   threadgroup TileA::Chunk stage_a[TileA::STAGE_CHUNKS];
   threadgroup TileB::Chunk stage_b[TileB::STAGE_CHUNKS];
 
-  const Product product(params, group);
-  if (product.is_idle()) {
+  const Gemm gemm(params, group);
+  if (gemm.is_idle()) {
     return;
   }
   const uint thread_index = 32 * simdgroup_index + lane;
-  Product::LoaderA loader_a = product.loader_a(source, stage_a, thread_index);
-  Product::LoaderB loader_b = product.loader_b(other, stage_b, thread_index);
+  Gemm::LoaderA loader_a = gemm.loader_a(source, stage_a, thread_index);
+  Gemm::LoaderB loader_b = gemm.loader_b(other, stage_b, thread_index);
   Core core(corner_of(simdgroup_index));
 
-  core.multiply<PREFETCH>(loader_a, loader_b, product.depth);
-  const ConvEpilogue epilogue(EPILOGUE_OPERANDS, layout_of(product.window));
-  core.finish(epilogue, product.origin, product.size, lane);
+  core.multiply<PREFETCH>(loader_a, loader_b, gemm.depth);
+  const ConvEpilogue epilogue(EPILOGUE_OPERANDS, layout_of(gemm.window));
+  core.finish(epilogue, gemm.origin, gemm.size, lane);
 }

@@ -4,27 +4,27 @@
 #pragma once
 
 #include "conv/params.h"
-#include "conv/quads.h"
+#include "conv/vec4.h"
 
 // A transformed pixel is a sum of four. This keeps it within the range of its type.
 CONSTANT float HEADROOM = 4.0f;
 
 struct WinogradParams {
   ConvParams conv;
-  Divisor quads;  // in a row
+  Divisor vec4s;  // in a row
   uint first_row;
   uint rows;
   uint plane_stride;
 };
 
-// A thread's quad of one row.
+// A thread's vec4 of one row.
 struct PlanePosition {
   uint row;
   uint first_channel;
   uint offset;
 
   METAL_FUNC PlanePosition(constant WinogradParams& params, uint index) thread {
-    const uint2 at = split(index, params.quads);
+    const uint2 at = split(index, params.vec4s);
     row = at.y;
     first_channel = 4 * at.x;
     offset = 4 * index;

@@ -16,7 +16,7 @@ void KERNEL_NAME(device const ELEMENT* source, device ELEMENT* planes,
   }
   constant ConvParams& conv = params.conv;
   const uint3 corner = Pixels::place(window_at(conv, uint2(0, 0)), at.first_pixel(params));
-  const QuadReader<ELEMENT, A_VECTORIZED> reader(source, conv.source.channel, at.first_channel,
+  const Vec4Reader<ELEMENT, A_VECTORIZED> reader(source, conv.source.channel, at.first_channel,
                                                  conv.channels.value);
   float4 pixels[4][4];
   UNROLL
@@ -32,7 +32,7 @@ void KERNEL_NAME(device const ELEMENT* source, device ELEMENT* planes,
     for (int x = 0; x < 4; ++x) {
       line[x] = transformed(plane / 4, pixels[0][x], pixels[1][x], pixels[2][x], pixels[3][x]);
     }
-    write_quad<ELEMENT>(planes + (plane * params.plane_stride + at.offset),
+    write_vec4<ELEMENT>(planes + (plane * params.plane_stride + at.offset),
                         transformed(plane % 4, line[0], line[1], line[2], line[3]));
   }
 }

@@ -1,6 +1,6 @@
 // A^T m A * HEADROOM, for the 16 sums m of each block, and then the epilogue.
 // Macros: KERNEL_NAME, THREADS, the window's and the epilogue's.
-#include "conv/quad_output.h"
+#include "conv/vec4_output.h"
 #include "conv/winograd.h"
 
 METAL_FUNC float4 transformed(int index, float4 a, float4 b, float4 c, float4 d) {
@@ -33,7 +33,7 @@ void KERNEL_NAME(device const float* planes, EPILOGUE_BUFFERS, constant Winograd
     const uint3 pixel = at.first_pixel(params) + uint3(output % 2, output / 2, 0);
     if (pixel.x < window.across->outputs.value && pixel.y < window.down->outputs.value) {
       const float4 values = transformed(output % 2, line[0], line[1], line[2], line[3]);
-      finish_quad(epilogue, values * HEADROOM, pixel, at.first_channel);
+      finish_vec4(epilogue, values * HEADROOM, pixel, at.first_channel);
     }
   }
 }

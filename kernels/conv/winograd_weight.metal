@@ -19,7 +19,7 @@ void KERNEL_NAME(device const ELEMENT* weight, device ELEMENT* planes,
   const uint2 sizes = uint2(params.conv.channels.value, params.conv.columns);
   const uint2 strides = uint2(params.conv.other.channel, params.conv.other.outer);
   constexpr int INNER = ALONG_K ? 0 : 1;
-  const QuadReader<ELEMENT, false> reader(weight, strides[INNER], at.first_channel, sizes[INNER]);
+  const Vec4Reader<ELEMENT, false> reader(weight, strides[INNER], at.first_channel, sizes[INNER]);
 
   float4 taps[3][3];
   UNROLL
@@ -35,7 +35,7 @@ void KERNEL_NAME(device const ELEMENT* weight, device ELEMENT* planes,
     for (int x = 0; x < 3; ++x) {
       line[x] = transformed(plane / 4, taps[0][x], taps[1][x], taps[2][x]);
     }
-    write_quad<ELEMENT>(planes + (plane * params.plane_stride + at.offset),
+    write_vec4<ELEMENT>(planes + (plane * params.plane_stride + at.offset),
                         transformed(plane % 4, line[0], line[1], line[2]));
   }
 }

@@ -58,15 +58,15 @@ struct MppCore {
     constexpr auto DESCRIPTOR = mpp::tensor_ops::matmul2d_descriptor(
         ROWS, COLUMNS, static_cast<int>(dynamic_extent), TRANSPOSE_LEFT, TRANSPOSE_RIGHT, RELAXED,
         mpp::tensor_ops::matmul2d_descriptor::mode::multiply);
-    mpp::tensor_ops::matmul2d<DESCRIPTOR, execution_simdgroups<SCOPE>> product;
+    mpp::tensor_ops::matmul2d<DESCRIPTOR, execution_simdgroups<SCOPE>> matmul;
 
-    auto sums = product.template get_destination_cooperative_tensor<Left, Right, float>();
-    product.run(left, right, sums);
+    auto sums = matmul.template get_destination_cooperative_tensor<Left, Right, float>();
+    matmul.run(left, right, sums);
     if (ON_EDGE) {
       finish_one_by_one(sums, output, origin, size);
     } else {
       using Result = typename Output::Result;
-      auto results = product.template get_destination_cooperative_tensor<Left, Right, Result>();
+      auto results = matmul.template get_destination_cooperative_tensor<Left, Right, Result>();
       finish_together(sums, results, output, origin);
     }
   }
@@ -78,11 +78,11 @@ struct MppCore {
     constexpr auto DESCRIPTOR = mpp::tensor_ops::matmul2d_descriptor(
         ROWS, COLUMNS, DEPTH, TRANSPOSE_LEFT, TRANSPOSE_RIGHT, RELAXED,
         mpp::tensor_ops::matmul2d_descriptor::mode::multiply_accumulate);
-    mpp::tensor_ops::matmul2d<DESCRIPTOR, execution_simdgroups<SCOPE>> product;
+    mpp::tensor_ops::matmul2d<DESCRIPTOR, execution_simdgroups<SCOPE>> matmul;
     Staged left = staged(a.tile);
     Staged right = staged(b.tile);
 
-    auto sums = product.template get_destination_cooperative_tensor<Staged, Staged, float>();
+    auto sums = matmul.template get_destination_cooperative_tensor<Staged, Staged, float>();
     UNROLL
     for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
       if (sums.is_valid_element(i)) {
@@ -93,7 +93,7 @@ struct MppCore {
       a.template fetch<true>(uint(depth_left));
       b.template fetch<true>(uint(depth_left));
       restage(a.tile, b.tile);
-      product.run(left, right, sums);
+      matmul.run(left, right, sums);
     }
     finish_one_by_one(sums, output, origin, size);
   }
@@ -135,17 +135,7 @@ struct MppCore {
     for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
       if (sums.is_valid_element(i)) {
         const uint2 at = origin + place_of(sums, i);
-        sums[i] = output.add_operands(sums[i], at.y, at.x);
-        results[i] = static_cast<typename Output::Result>(sums[i]);
-      }
-    }
-    if (output.keeps_preactivation()) {
-      store(results, output.preactivation, output.layout.pitch(), origin);
-    }
-    UNROLL
-    for (uint16_t i = 0; i < sums.get_capacity(); ++i) {
-      if (sums.is_valid_element(i)) {
-        results[i] = output.activate(sums[i]);
+        results[i] = static_cast<typename Output::Result>(output.apply(sums[i], at.y, at.x));
       }
     }
     store(results, output.out, output.layout.pitch(), origin);

@@ -18,21 +18,9 @@ struct MatrixLayout {
   METAL_FUNC uint out_start() const thread {
     return start(params->out);
   }
-  METAL_FUNC uint bias_start() const thread {
-    return start(params->bias);
-  }
-  METAL_FUNC uint residual_start() const thread {
-    return start(params->residual);
-  }
 
   METAL_FUNC uint in_out(uint row, uint column) const thread {
     return row * pitch() + column;
-  }
-  METAL_FUNC uint in_bias(uint row, uint column) const thread {
-    return (BIAS_IS_ROW ? 0 : row * params->bias.row) + across(column, params->bias);
-  }
-  METAL_FUNC uint in_residual(uint row, uint column) const thread {
-    return row * params->residual.row + across(column, params->residual);
   }
 
   METAL_FUNC uint pitch() const thread {
@@ -53,10 +41,6 @@ struct MatrixLayout {
 
   static METAL_FUNC uint offset(constant MatrixStrides& strides, uint row, uint column) {
     return row * strides.row + column * strides.column;
-  }
-
-  static METAL_FUNC uint across(uint column, constant MatrixStrides& addend) {
-    return ADDENDS_IN_PAIRS ? column : column * addend.column;
   }
 };
 

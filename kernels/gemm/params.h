@@ -24,9 +24,7 @@ struct GemmParams {
   uint batch_sizes[BATCH_AXES];  // innermost first
   MatrixStrides a;
   MatrixStrides b;
-  MatrixStrides out;  // its columns are adjacent; the pre-activation is laid out like it
-  MatrixStrides bias;
-  MatrixStrides residual;
+  MatrixStrides out;  // its columns are adjacent
 };
 
 // A threadgroup's tile, as (column, row). Neighbouring threadgroups go down 2^swizzle_log rows

@@ -104,8 +104,8 @@ struct SimdgroupCore {
         const float2 pair =
             float2(sums[i][j].thread_elements()[0], sums[i][j].thread_elements()[1]);
         const uint2 at = first + uint2(8 * j, 8 * i);
-        values[i][j] =
-            ON_EDGE ? output.add_on_edge(pair, at.y, at.x) : output.add_to_pair(pair, at.y, at.x);
+        values[i][j] = ON_EDGE ? output.apply_on_edge(pair, at.y, at.x)
+                               : output.apply_to_pair(pair, at.y, at.x);
       }
     }
     UNROLL

@@ -1,6 +1,6 @@
 // Runs a generated program that reduces across rows, as a bias's gradient does. The innermost axis
 // is kept, and the next DEPTH - 1 hold the terms. A thread takes a few columns and one slice of the
-// terms, and writes its own result; a second kernel joins the slices. No atomics, so a fixed order.
+// terms, and writes its own result; a second kernel adds the slices. No atomics, so a fixed order.
 // Macros: KERNEL_NAME, THREADS, and the share's.
 #include "loops/reducers.h"
 #include "loops/share.h"
@@ -67,20 +67,4 @@ struct Walk {
   }
 };
 
-KERNEL(THREADS)
-void KERNEL_NAME(PROGRAM_BUFFERS, constant LoopParams& loop,
-                 uint index [[thread_position_in_grid]]) {
-  const uint2 lane_and_rest = split(index, loop.lanes);
-  const uint2 slice_and_row = split(lane_and_rest.y, loop.slices);
-  if (slice_and_row.y >= loop.rows) {
-    return;
-  }
-  const Program program = {PROGRAM_OPERANDS};
-  if (loop.in_quads) {
-    Walk<4> walk(lane_and_rest.x, slice_and_row, operands.accesses, loop);
-    program.run(walk);
-  } else {
-    Walk<1> walk(lane_and_rest.x, slice_and_row, operands.accesses, loop);
-    program.run(walk);
-  }
-}
+#include "loops/by_slices.h"

@@ -1,5 +1,5 @@
 // Runs a generated program that reduces along rows. A row has a power of two of a simdgroup's
-// lanes, or else a whole threadgroup. If it fits in one round of quads it is HELD in registers; any
+// lanes, or else a whole threadgroup. If it fits in one round of vec4s it is HELD in registers; any
 // other is read again after each reduction. Sums are in a fixed order.
 // Macros: KERNEL_NAME, THREADS, and the share's.
 #include "loops/reducers.h"
@@ -89,14 +89,14 @@ void KERNEL_NAME(PROGRAM_BUFFERS, constant LoopParams& loop,
 
   const uint2 lane_and_row = split(index, loop.lanes);
   const Program program = {PROGRAM_OPERANDS};
-  if (loop.in_quads && loop.rounds == 1) {
-    Walk<4, true> walk(lane_and_row, operands.accesses, loop, exchange);
+  if (loop.in_vec4 && loop.rounds == 1) {
+    Walk<4, true> walk(lane_and_row, program_params.accesses, loop, exchange);
     program.run(walk);
-  } else if (loop.in_quads) {
-    Walk<4, false> walk(lane_and_row, operands.accesses, loop, exchange);
+  } else if (loop.in_vec4) {
+    Walk<4, false> walk(lane_and_row, program_params.accesses, loop, exchange);
     program.run(walk);
   } else {
-    Walk<1, false> walk(lane_and_row, operands.accesses, loop, exchange);
+    Walk<1, false> walk(lane_and_row, program_params.accesses, loop, exchange);
     program.run(walk);
   }
 }

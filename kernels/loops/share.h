@@ -1,7 +1,7 @@
 // A thread's share of a loop: a few pieces, each of WIDTH neighbours along the innermost axis.
 // A generated program reads its operands, and writes its results, through this.
 // Macros: DEPTH, the number of axes along which a thread's pieces lie; and ITEMS, which it
-// takes at a time in quads. One by one, it takes half as many.
+// takes at a time in vec4s. One by one, it takes half as many.
 #pragma once
 
 #include "divisor.h"
@@ -18,7 +18,7 @@ struct Access {
 
 // Axes are innermost first. The first DEPTH are a row's, and the rest count the rows.
 struct LoopParams {
-  uint in_quads;   // whether every operand can be moved four elements at a time
+  uint in_vec4;    // whether every operand can be moved four elements at a time
   uint goes_down;  // see pointwise.metal
   uint rows;
   uint length;  // of what a row's threads walk through
@@ -109,20 +109,20 @@ struct Share {
   template <bool VARIES, typename Value, typename T>
   METAL_FUNC void read(thread Items<Value>& items, device const T* buffer, int access,
                        Mask mask) const thread {
-    constexpr bool IN_QUADS = VARIES && WIDTH == 4;
+    constexpr bool IN_VEC4 = VARIES && WIDTH == 4;
     UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {
       device const T* source =
-          buffer + (holds(mask, piece * WIDTH) ? offset<IN_QUADS>(access, piece) : 0);
+          buffer + (holds(mask, piece * WIDTH) ? offset<IN_VEC4>(access, piece) : 0);
       vec<T, 4> stored;
-      if (IN_QUADS) {
+      if (IN_VEC4) {
         stored = *reinterpret_cast<device const vec<T, 4>*>(source);
       } else {
         stored.x = *source;
       }
       UNROLL
       for (int i = 0; i < WIDTH; ++i) {
-        items.at[piece * WIDTH + i] = Value(stored[IN_QUADS ? i : 0]);
+        items.at[piece * WIDTH + i] = Value(stored[IN_VEC4 ? i : 0]);
       }
     }
   }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mps_ops.codegen.assembly import METAL_TYPES
@@ -106,10 +107,14 @@ OPERATIONS = {
     "decay": Operation("fast::exp({0})", torch.exp),
     "sigmoid": Operation("logistic({0})", torch.sigmoid),
     "sigmoid_slope": Operation("logistic_slope({0})", _logistic_slope),
-    "gate": Operation("quick_logistic({0})", torch.sigmoid),
-    "gate_slope": Operation("quick_logistic_slope({0})", _logistic_slope),
+    "gate": Operation("logistic<true>({0})", torch.sigmoid),
+    "gate_slope": Operation("logistic_slope<true>({0})", _logistic_slope),
     "normal_cdf": Operation("normal_cdf({0})", lambda x: 0.5 * torch.erfc(x * -(0.5**0.5))),
     "relu": Operation("Relu::apply({0})", torch.relu),
+    "relu6": Operation("Relu6::apply({0})", F.relu6),
+    "gelu": Operation("Gelu::apply({0})", F.gelu),
+    "gelu_tanh": Operation("GeluTanh::apply({0})", functools.partial(F.gelu, approximate="tanh")),
+    "silu": Operation("Silu::apply({0})", F.silu),
     "isnan": Operation("is_nan({0})", torch.isnan, jumps=True),
     "where": Operation("{0} ? {1} : {2}", torch.where),
     "and": Operation("{0} && {1}", torch.logical_and),

@@ -26,22 +26,20 @@ def name_of(program: Program) -> str:
 
 @functools.lru_cache(maxsize=256)
 def for_epilogue(program: Program) -> str:
-    def offset(access: int) -> str:
-        return f"place.template offset<{_varies(program, access)}>(operands->accesses[{access}])"
-
     body = []
     for index, instruction in enumerate(program.instructions):
         op, kind, arguments, detail = instruction
         if op == "load":
-            value = f"{kind}({_buffer(program, int(detail))}[{offset(int(detail))}])"
+            read = f"place.template read<{detail}, {_varies(program, int(detail))}>"
+            value = f"{kind}({read}({_buffer(program, int(detail))}, params->accesses))"
         elif op == "accumulator":
             value = "sum"
         else:
             value = _expression(instruction, (f"v{argument}" for argument in arguments))
         body.append(f"const {kind} v{index} = {value};")
     for access, index, _ in program.stores:
-        target = f"{_buffer(program, access)}, operands->accesses[{access}]"
-        body.append(f"place.write(v{index}, {target});")
+        target = f"{_buffer(program, access)}, params->accesses"
+        body.append(f"place.template write<{access}>(v{index}, {target});")
     body.append(f"return v{program.result};")
     return _header(program, "float run(float sum, Where place)", body)
 
@@ -63,17 +61,17 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
         f"CONSTANT int ACCESSES = {max(len(program.accesses), 1)};",
         f"CONSTANT int REDUCTIONS = {len(program.reductions)};",
         "",
-        "struct Operands {",
+        "struct ProgramParams {",
         "  Access accesses[ACCESSES];",
         f"  float scalars[{max(program.scalar_count, 1)}];",
         "};",
         "",
-        f"#define PROGRAM_BUFFERS {', '.join([*pointers, 'constant Operands& operands'])}",
-        f"#define PROGRAM_OPERANDS {', '.join([*names, '&operands'])}",
+        f"#define PROGRAM_BUFFERS {', '.join([*pointers, 'constant ProgramParams& program_params'])}",
+        f"#define PROGRAM_OPERANDS {', '.join([*names, '&program_params'])}",
         "",
         "struct Program {",
         *(f"  {pointer};" for pointer in pointers),
-        "  constant Operands* operands;",
+        "  constant ProgramParams* params;",
         "",
         "  template <typename Where>",
         f"  METAL_FUNC {signature} const thread {{",
@@ -87,10 +85,10 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
 def _expression(instruction: Instruction, arguments: Iterable[str]) -> str:
     op, kind, _, detail = instruction
     if op == "scalar":
-        return f"operands->scalars[{detail}]"
+        return f"params->scalars[{detail}]"
     if op == "shift":
         place = next(iter(arguments))
-        last, stride = (f"long(operands->accesses[{detail}].{f})" for f in ("limit", "start"))
+        last, stride = (f"long(params->accesses[{detail}].{f})" for f in ("limit", "start"))
         return f"({place} < 0 ? long(0) : {place} > {last} ? {last} : {place}) * {stride}"
     if op != "literal":
         return OPERATIONS[op].metal.format(*arguments)
@@ -175,7 +173,7 @@ class _LoopBody:
             if arguments:
                 value = f"{' && '.join(map(self._name, arguments))} ? {value} : {kind}(0)"
         elif op == "guard":
-            value = f"walk.share.starts[{detail}] < operands->accesses[{detail}].limit"
+            value = f"walk.share.starts[{detail}] < params->accesses[{detail}].limit"
         elif op == "position":
             value = f"float(walk.share.starts[{detail}])"
         elif op == "gather":

@@ -31,13 +31,13 @@ class DepthwiseKernel(ConvKernel):
     tile: GemmConfig
     down: WindowAxis  # of the largest phase, with no size or padding
     across: WindowAxis
-    source_in_quads: bool
-    rest_in_quads: bool  # the output; or for a weight's gradient, the other operand
+    source_in_vec4: bool
+    rest_in_vec4: bool  # the output; or for a weight's gradient, the other operand
 
     def _specialisation(self) -> tuple[str, str, Macros]:
         down, across = self.down, self.across
         window = f"k{down.taps}x{across.taps} s{down.stride}x{across.stride} d{across.dilation}"
-        quads = "".join("v" if each else "s" for each in (self.source_in_quads, self.rest_in_quads))
+        vec4s = "".join("v" if each else "s" for each in (self.source_in_vec4, self.rest_in_vec4))
         is_grad = self.role is ConvPass.WEIGHT_GRAD
         macros: Macros = {
             "BLOCK_DOWN": self.tile.tile_m,
@@ -47,10 +47,10 @@ class DepthwiseKernel(ConvKernel):
             "STRIDE_DOWN": down.stride,
             "STRIDE_ACROSS": across.stride,
             "DILATION_ACROSS": across.dilation,
-            "A_VECTORIZED": self.source_in_quads,
-            "B_VECTORIZED" if is_grad else "OUT_IN_QUADS": self.rest_in_quads,
+            "A_VECTORIZED": self.source_in_vec4,
+            "B_VECTORIZED" if is_grad else "OUT_IN_VEC4": self.rest_in_vec4,
         }
-        return "depthwise" + "_weight_grad" * is_grad, f"{self.tile} {window} {quads}", macros
+        return "depthwise" + "_weight_grad" * is_grad, f"{self.tile} {window} {vec4s}", macros
 
     def launch(self, plan: Plan, conv: Conv) -> None:
         channel_blocks = cdiv(conv.shape.groups, _CHANNELS)
@@ -60,7 +60,7 @@ class DepthwiseKernel(ConvKernel):
             shares = cdiv(blocks, self.tile.threads // _VEC4S)
             plan.launch(
                 self,
-                [conv.source, conv.other, *conv.epilogue_buffers],
+                [conv.source, conv.other, *conv.output_buffers],
                 parameters.pack(PARAMS_FILE, "ConvParams", **fields),
                 groups=(channel_blocks * shares, sweeps.phases, 1),
                 group_size=self.tile.threads,
@@ -107,7 +107,7 @@ class DepthwiseKernel(ConvKernel):
             size = window.reach + (2 * block - 1) * window.stride
             return window._replace(size=size, before=1, after=1)
 
-        is_whole = self.source_in_quads or self.rest_in_quads or self.epilogue.addends_in_pairs
+        is_whole = self.source_in_vec4 or self.rest_in_vec4 or self.epilogue.paired_loads
         channels = _CHANNELS + (4 if is_whole else 3)
         window_axes = fitted(self.down, self.tile.tile_m), fitted(self.across, self.tile.tile_n)
         shape = ConvShape(2, channels, channels, channels, *window_axes)
@@ -125,12 +125,12 @@ def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConf
     kernel = DepthwiseKernel(
         conv.role,
         problem.dtype,
-        Epilogue(is_partial=True) if is_grad else problem.epilogue,
+        Epilogue(widens=True) if is_grad else problem.epilogue,
         config.unscheduled(),
         down._replace(dilation=1),  # which is read at run time
         across,
-        source_in_quads=lies_in_vectors(planned.source, 4),
-        rest_in_quads=lies_in_vectors(planned.other if is_grad else conv.out, 4),
+        source_in_vec4=lies_in_vectors(planned.source, 4),
+        rest_in_vec4=lies_in_vectors(planned.other if is_grad else conv.out, 4),
     )
     if not plan.can_use(kernel):
         return False

@@ -1,6 +1,5 @@
 """A convolution's tensors as the kernels see them: in four axes, in BHWC order, of any strides."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,8 +12,12 @@ from mps_ops.families.axes import merged
 from mps_ops.families.conv.args import ConvArgs
 from mps_ops.families.conv.problem import ConvPass, ConvShape, WindowAxis
 from mps_ops.families.conv.sweeps import Sweeps
-from mps_ops.families.gemm.epilogue import epilogue_buffers
-from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
+from mps_ops.families.gemm.epilogue_binding import (
+    AccessStrides,
+    EpilogueBinding,
+    bind_epilogue,
+    epilogue_buffers,
+)
 from mps_ops.families.gemm.geometry import MatrixStrides, layout_and_pitch
 from mps_ops.families.gemm.problem import VECTOR_BYTES, Epilogue, OperandLayout
 from mps_ops.runtime.plan import Plan
@@ -36,18 +39,14 @@ class OperandStrides(NamedTuple):
 
 @dataclass(frozen=True)
 class Conv:
-    """out = activation(fused(source * other + bias + residual)). See kernels/conv/params.h."""
+    """Describes out = epilogue(source * other), in the terms of kernels/conv/params.h."""
 
     role: ConvPass
     shape: ConvShape
     source: TensorMeta
     other: TensorMeta
     out: TensorMeta
-    bias: TensorMeta | None = None
-    residual: TensorMeta | None = None
-    activation: str = "none"
-    preactivation: TensorMeta | None = None
-    fused: EpilogueBinding | None = None
+    epilogue: EpilogueBinding | None = None
 
     @classmethod
     def of(
@@ -63,17 +62,12 @@ class Conv:
             return tensor.expanded(tensor.shape).permuted(0, 2, 3, 1)
 
         source, other, result = map(in_bhwc, (call.source, call.other, out))
-        residual = call.residual and in_bhwc(call.residual.expanded(out.shape))
-        epilogue = call.bias, residual, call.activation, preactivation
-        return cls(
-            call.role,
-            call.conv_shape(),
-            source,
-            other,
-            result,
-            *epilogue,
-            fused and fused.rearranged(in_bhwc),
-        )
+        bias = call.bias
+        for _ in range(call.spatial_axes if bias else 0):
+            bias = bias.unsqueezed(-1)
+        epilogue = bind_epilogue(out, bias, call.residual, call.activation, fused, preactivation)
+        epilogue = epilogue and epilogue.rearranged(in_bhwc)
+        return cls(call.role, call.conv_shape(), source, other, result, epilogue)
 
     @property
     def channels(self) -> int:
@@ -87,29 +81,16 @@ class Conv:
         return total // self.shape.groups
 
     @property
-    def epilogue_buffers(self) -> list[TensorMeta | ProgramParams]:
-        buffers = epilogue_buffers(self.out, self.preactivation, self.bias, self.residual)
-        if self.fused:
-            strides = list(map(self._output_strides, self.fused.views))
-            buffers += self.fused.arguments("conv/output.h", strides)
-        return buffers
+    def output_buffers(self) -> list[TensorMeta | ProgramParams]:
+        strides = map(self._output_strides, self.epilogue.views if self.epilogue else ())
+        return epilogue_buffers(self.out, self.epilogue, "conv/output.h", strides)
 
-    @functools.cached_property
-    def epilogue(self) -> Epilogue:
-        addends = [each for each in (self.bias, self.residual) if each is not None]
-        in_pairs = all(lies_in_vectors(each, 2) for each in addends)
-        return Epilogue(
-            self.activation,
-            has_bias=self.bias is not None,
-            bias_is_row=self.bias is not None,
-            has_residual=self.residual is not None,
-            keeps_preactivation=self.preactivation is not None,
-            addends_in_pairs=bool(addends) and in_pairs,
-            program=self.fused.program([any(each.strides[:3]) for each in self.fused.views])
-            if self.fused
-            else None,
-            widens=self.out.dtype != self.source.dtype and self.fused is not None,
-        )
+    def specialised_epilogue(self) -> Epilogue:
+        if self.epilogue is None:
+            return Epilogue()
+        strides = [AccessStrides(view.strides[3], view.strides[:3]) for view in self.epilogue.views]
+        widens = self.out.dtype != self.source.dtype
+        return self.epilogue.specialised(self.out.shape[3], strides, widens)
 
     def into_slices(self, plan: Plan, count: int) -> tuple["Conv", TensorMeta]:
         """The same sums with no epilogue, as the first of `count` float32 slices; and those."""
@@ -195,8 +176,6 @@ class Conv:
             "source": image_strides(self.source, self.channels),
             "other": self.other_strides(),
             "out": self._output_strides(self.out),
-            "residual": self._output_strides(self.residual) if self.residual else (),
-            "bias_stride": self.bias.strides[0] if self.bias else 0,
         }
 
     def _output_strides(self, tensor: TensorMeta) -> tuple[int, ...]:

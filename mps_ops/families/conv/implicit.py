@@ -54,7 +54,7 @@ class ImplicitKernel(ConvKernel):
             tiles = across * cdiv(_rows(conv, sweeps), config.tile_m)
             plan.launch(
                 self,
-                [conv.source, conv.other, *conv.epilogue_buffers],
+                [conv.source, conv.other, *conv.output_buffers],
                 packed,
                 groups=(tiles, sweeps.phases * slices, conv.shape.groups),
                 group_size=config.threads,
@@ -65,8 +65,8 @@ class ImplicitKernel(ConvKernel):
     def self_test(self, generator: torch.Generator) -> SelfTest:
         """Whole tiles and ragged ones, padding, strides, a dilation and two groups."""
         summed = 24 if self.a.vectorized or (self.b.vectorized and self.b.k_contiguous) else 11
-        is_even = self.epilogue.addends_in_pairs or (self.b.vectorized and not self.b.k_contiguous)
-        columns = ragged(self.tile.tile_n, in_vectors=is_even)
+        is_even = self.epilogue.paired_loads or (self.b.vectorized and not self.b.k_contiguous)
+        columns = ragged(self.tile.tile_n, in_vectors=bool(is_even))
         channels, filters = (
             (columns, summed) if self.role is ConvPass.TRANSPOSED else (summed, columns)
         )
@@ -79,7 +79,7 @@ class ImplicitKernel(ConvKernel):
 @dataclass(frozen=True)
 class SplitKReduceKernel(ConvKernel):
     def _specialisation(self) -> tuple[str, str, Macros]:
-        return "join", "join", {"THREADS": _REDUCE_THREADS}
+        return "split_k_reduce", "split_k_reduce", {"THREADS": _REDUCE_THREADS}
 
     def launch(
         self, plan: Plan, conv: Conv, slices: TensorMeta, config: GemmConfig | None = None
@@ -96,7 +96,7 @@ class SplitKReduceKernel(ConvKernel):
             across = cdiv(_rows(conv, sweeps) * conv.columns, _REDUCE_THREADS)
             plan.launch(
                 self,
-                [slices, *conv.epilogue_buffers],
+                [slices, *conv.output_buffers],
                 packed,
                 groups=(across, sweeps.phases, conv.shape.groups),
                 group_size=_REDUCE_THREADS,
@@ -121,17 +121,17 @@ def try_implicit(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfi
     role, dtype, epilogue = problem.role, problem.dtype, problem.epilogue
     if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(dtype)):
         return False
-    one_by_one = epilogue._replace(addends_in_pairs=False)
+    one_by_one = epilogue._replace(paired_loads=0)
     depth = split_k_length(problem, config)
     if depth:
-        epilogue = Epilogue(is_partial=True)
+        epilogue = Epilogue(widens=True)
     elif isinstance(config, MppConfig) or problem.n % 2:
         epilogue = one_by_one
     kernel = ImplicitKernel(role, dtype, epilogue, config.unscheduled(), problem.a, problem.b)
-    join = (
+    reduce = (
         SplitKReduceKernel(role, dtype, one_by_one) if depth and one_by_one != Epilogue() else None
     )
-    if not plan.can_use(kernel) or (join and not plan.can_use(join)):
+    if not plan.can_use(kernel) or (reduce and not plan.can_use(reduce)):
         return False
 
     conv = conv.for_implicit_gemm(functools.partial(dense_copy, plan))
@@ -140,8 +140,8 @@ def try_implicit(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfi
         return True
     partial, slices = conv.into_slices(plan, cdiv(problem.k, depth))
     kernel.launch(plan, partial, config, depth, slices.shape[0])
-    if join:
-        join.launch(plan, conv, slices, config)
+    if reduce:
+        reduce.launch(plan, conv, slices, config)
     else:
         sum_slices(plan, conv.out, slices)
     return True

@@ -12,20 +12,13 @@ from mps_ops.families.conv.implicit import ImplicitKernel, SplitKReduceKernel
 from mps_ops.families.conv.problem import ConvPass, WindowAxis
 from mps_ops.families.conv.winograd import SourceTransform, SumsTransform, WeightTransform
 from mps_ops.families.gemm.configs import GemmConfig, MppConfig
-from mps_ops.families.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
+from mps_ops.families.gemm.epilogue import sample_epilogues
 from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
 from mps_ops.registry.family import KernelSet
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
 
 _FLAGS = (True, False)
-_PARTIAL = Epilogue(is_partial=True)
-_EPILOGUES = [each for each in EPILOGUES if each.bias_is_row == each.has_bias]
-_USUAL_EPILOGUES = {
-    ConvPass.FORWARD: FULL_EPILOGUE,
-    ConvPass.TRANSPOSED: Epilogue(has_bias=True, bias_is_row=True),
-    ConvPass.WEIGHT_GRAD: _PARTIAL,
-}
 _WINDOWS = (
     WindowAxis(0, 3),
     WindowAxis(0, 3, 2),
@@ -33,6 +26,10 @@ _WINDOWS = (
     WindowAxis(0, 7),
     WindowAxis(0, 3, 1, 2),
 )
+
+
+def _usual_epilogue(role: ConvPass, dtype: torch.dtype) -> Epilogue:
+    return Epilogue(widens=True) if role is ConvPass.WEIGHT_GRAD else sample_epilogues(dtype)[0]
 
 
 def _implicit(own_tiles: Sequence[GemmConfig]) -> Callable[[torch.dtype], Iterator[Kernel]]:
@@ -49,10 +46,10 @@ def _implicit(own_tiles: Sequence[GemmConfig]) -> Callable[[torch.dtype], Iterat
             fits = tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes
             if fits and not tile.mismatch(problem):
                 is_typical = tile == own_tiles[0] and all(in_vectors)
-                epilogue = _USUAL_EPILOGUES[role] if is_typical else Epilogue()
+                epilogue = _usual_epilogue(role, dtype) if is_typical else Epilogue()
                 yield ImplicitKernel(role, dtype, epilogue, tile, a, b)
         usual = OperandLayout(True, True)
-        for epilogue in _PARTIAL, *_EPILOGUES:
+        for epilogue in sample_epilogues(dtype):
             yield ImplicitKernel(ConvPass.FORWARD, dtype, epilogue, own_tiles[0], usual, usual)
 
     return variants
@@ -65,30 +62,29 @@ class _Gathered(GemmProblem):
 
 
 def _depthwise(dtype: torch.dtype) -> Iterator[Kernel]:
-    for window, in_quads, tile in itertools.product(_WINDOWS, _FLAGS, tiles.DEPTHWISE_TILES):
-        for role, epilogue in _USUAL_EPILOGUES.items():
+    for window, in_vec4, tile in itertools.product(_WINDOWS, _FLAGS, tiles.DEPTHWISE_TILES):
+        for role in ConvPass:
+            epilogue = _usual_epilogue(role, dtype)
             is_strided = role is ConvPass.TRANSPOSED and window.stride > 1  # its phases never are
             block = replace(tile, tile_m=1) if role is ConvPass.WEIGHT_GRAD else tile
             down = window._replace(dilation=1)
             if not is_strided:
-                yield DepthwiseKernel(
-                    role, dtype, epilogue, block, down, window, in_quads, in_quads
-                )
+                yield DepthwiseKernel(role, dtype, epilogue, block, down, window, in_vec4, in_vec4)
 
 
 def _winograd(dtype: torch.dtype) -> Iterator[Kernel]:
     for flag in _FLAGS if dtype != torch.bfloat16 else ():
         yield WeightTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
         yield SourceTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
-        yield SumsTransform(ConvPass.FORWARD, dtype, FULL_EPILOGUE, flag)
+        yield SumsTransform(ConvPass.FORWARD, dtype, sample_epilogues(dtype)[0], flag)
         yield SumsTransform(ConvPass.FORWARD, dtype, Epilogue(), flag)
         yield WeightTransform(ConvPass.TRANSPOSED, dtype, Epilogue(), flag)
 
 
 def _reducing(dtype: torch.dtype) -> Iterator[Kernel]:
-    for epilogue in FULL_EPILOGUE, *_EPILOGUES:
-        yield SplitKReduceKernel(ConvPass.FORWARD, dtype, epilogue._replace(addends_in_pairs=False))
-    yield SplitKReduceKernel(ConvPass.TRANSPOSED, dtype, _USUAL_EPILOGUES[ConvPass.TRANSPOSED])
+    for epilogue in sample_epilogues(dtype):
+        for role in ConvPass.FORWARD, ConvPass.TRANSPOSED:
+            yield SplitKReduceKernel(role, dtype, epilogue._replace(paired_loads=0))
 
 
 KERNEL_SETS = (

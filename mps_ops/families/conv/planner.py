@@ -70,4 +70,6 @@ def read_conv(conv: Conv) -> tuple[ConvProblem, Gemm | None]:
     m, k = (taps, pixels) if role is ConvPass.WEIGHT_GRAD else (pixels, taps)
     layouts = conv.for_implicit_gemm(as_if_copied).layouts()
     sizes = m, conv.columns, k, shape.groups * phases
-    return ConvProblem(*sizes, conv.source.dtype, *layouts, conv.epilogue, **facts), None
+    return ConvProblem(
+        *sizes, conv.source.dtype, *layouts, conv.specialised_epilogue(), **facts
+    ), None

@@ -20,25 +20,14 @@ def as_gemm(conv: Conv) -> Gemm | None:
     weight = _matrix(conv.other)
     weight = weight.transposed() if conv.role is ConvPass.FORWARD else weight
     if conv.out.strides[3] == 1:
-        epilogue = conv.bias, conv.residual, conv.activation, conv.preactivation, conv.fused
-        return Gemm.of(conv.source, weight, conv.out, *epilogue)
+        return Gemm.of(conv.source, weight, conv.out, fused=conv.epilogue)
 
     # The output's pixels are adjacent, so they are the columns.
-    views = conv.fused.views if conv.fused else ()
-    if any(
-        each and _planes(each) is None for each in (conv.source, conv.out, conv.residual, *views)
-    ):
+    views = conv.epilogue.views if conv.epilogue else ()
+    if any(_planes(image) is None for image in (conv.source, conv.out, *views)):
         return None
-    return Gemm.of(
-        weight.transposed(),
-        _planes(conv.source),
-        _planes(conv.out),
-        conv.bias and conv.bias.unsqueezed(-1),
-        conv.residual and _planes(conv.residual),
-        conv.activation,
-        conv.preactivation,
-        conv.fused and conv.fused.rearranged(_planes),
-    )
+    epilogue = conv.epilogue and conv.epilogue.rearranged(_planes)
+    return Gemm.of(weight.transposed(), _planes(conv.source), _planes(conv.out), fused=epilogue)
 
 
 def _planes(image: TensorMeta) -> Any:

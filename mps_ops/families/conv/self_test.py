@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from mps_ops.families.activations import ACTIVATIONS
 from mps_ops.families.conv.geometry import Conv
 from mps_ops.families.conv.problem import ConvPass, ConvShape
 from mps_ops.families.conv.reference import convolve_exactly
@@ -48,56 +47,32 @@ class Sample:
             "source": fenced_sample(source, dtype, generator, fence=8),
             "other": fenced_sample(stored, dtype, generator, scale=scale, fence=8).view(other),
         }
-        if epilogue.has_bias:
-            self.operands["bias"] = fenced_sample(out[3:], dtype, generator, fence=8)
-        if epilogue.has_residual:
-            self.operands["residual"] = fenced_sample(out, dtype, generator, fence=8)
 
     def sums(self) -> Tensor:
         source, other = (self.operands[name].permute(0, 3, 1, 2) for name in ("source", "other"))
         return convolve_exactly(self.role, self.shape, source, other).permute(0, 2, 3, 1)
 
     def conv(
-        self,
-        metas: Sequence[TensorMeta],
-        fused: EpilogueBinding | None = None,
-        **outputs: TensorMeta,
+        self, metas: Sequence[TensorMeta], out: TensorMeta, epilogue: EpilogueBinding | None = None
     ) -> Conv:
-        operands = dict(zip(self.operands, metas, strict=True))
-        return Conv(
-            self.role,
-            self.shape,
-            **operands,
-            **outputs,
-            activation=self.epilogue.activation,
-            fused=fused,
-        )
+        source, other = metas
+        return Conv(self.role, self.shape, source, other, out, epilogue)
 
     def self_test(
         self, launch: Callable[..., None], *scratch: Tensor, sums: Tensor | None = None
     ) -> SelfTest:
         """`launch` takes (plan, conv, *scratch), and is to finish these sums."""
-        total = self.sums() if sums is None else sums
-        for name in self.operands.keys() - {"source", "other"}:
-            total = total + self.operands[name].double()
-        expected = {"out": ACTIVATIONS[self.epilogue.activation].apply(total)}
-        if self.epilogue.keeps_preactivation:
-            expected["preactivation"] = total
 
-        def plan_product(
-            plan: Plan,
-            metas: Sequence[TensorMeta],
-            outputs: Sequence[TensorMeta],
-            fused: EpilogueBinding | None,
+        def plan_conv(
+            plan: Plan, metas: Sequence[TensorMeta], out: TensorMeta, fused: EpilogueBinding | None
         ) -> None:
-            named = dict(zip(expected, outputs, strict=True))
-            launch(plan, self.conv(metas[len(scratch) :], fused, **named), *metas[: len(scratch)])
+            launch(plan, self.conv(metas[-2:], out, fused), *metas[:-2])
 
         return epilogue_self_test(
             [*scratch, *self.operands.values()],
-            list(expected.values()),
+            self.sums() if sums is None else sums,
             self.epilogue.result_dtype(self.dtype),
             self.epilogue.program,
-            plan_product,
+            plan_conv,
             self._generator,
         )

@@ -66,7 +66,7 @@ class _Transform(ConvKernel):
             "conv/winograd.h",
             "WinogradParams",
             conv=parameters.fill("conv/winograd.h", "ConvParams", **fields),
-            quads=parameters.divisor(length // 4),
+            vec4s=parameters.divisor(length // 4),
             first_row=first_row,
             rows=rows,
             plane_stride=planes.strides[0],
@@ -128,13 +128,13 @@ class SourceTransform(_Transform):
 @dataclass(frozen=True)
 class SumsTransform(_Transform):
     file = "winograd_sums"
-    macro = "OUT_IN_QUADS"
+    macro = "OUT_IN_VEC4"
 
     def _buffers(self, conv: Conv, planes: TensorMeta) -> list[TensorMeta | ProgramParams]:
-        return [planes, *conv.epilogue_buffers]
+        return [planes, *conv.output_buffers]
 
     def self_test(self, generator: torch.Generator) -> SelfTest:
-        channels = 12 if self.flag or self.epilogue.addends_in_pairs else 13
+        channels = 12 if self.flag or self.epilogue.paired_loads else 13
         planes = torch.randn(WINOGRAD_PLANES, 40, 16, generator=generator, dtype=torch.float32) / 12
         blocks = _on_both_sides(_OF_SUMS, planes.double().permute(1, 2, 0).view(2, 4, 5, 16, 4, 4))
         sums = blocks.permute(0, 1, 4, 2, 5, 3).reshape(2, 8, 10, 16)[:, :7, :9, :channels]
@@ -160,7 +160,7 @@ def try_winograd(plan: Plan, conv: Conv, problem: ConvProblem, config: WinogradC
     of_source = SourceTransform(ConvPass.FORWARD, dtype, Epilogue(), lies_in_vectors(source, 4))
     of_sums = SumsTransform(ConvPass.FORWARD, dtype, problem.epilogue, lies_in_vectors(conv.out, 4))
     layouts = OperandLayout(True, True), OperandLayout(along_k, True)
-    multiply = GemmKernel(config.multiplier, dtype, *layouts, Epilogue(is_partial=True))
+    multiply = GemmKernel(config.multiplier, dtype, *layouts, Epilogue(widens=True))
     if not all(map(plan.can_use, (of_weight, of_source, multiply, of_sums))):
         return False
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from types import ModuleType
 
 import torch
@@ -34,7 +33,7 @@ class ConvWorkload(EpilogueWorkload):
     problem: ConvProblem
 
     def __init__(self, problem: ConvProblem) -> None:
-        self.problem = problem = replace(problem, epilogue=problem.epilogue.without_program())
+        self.problem = problem
         role, shape, epilogue = problem.role, problem.shape, problem.epilogue
         generator = torch.Generator().manual_seed(0)
 
@@ -47,7 +46,7 @@ class ConvWorkload(EpilogueWorkload):
         operands = {"source": sample(*source), "other": sample(*other, unit_scale(role, shape))}
         if epilogue.has_bias:
             operands["bias"] = sample((result[0][1], 1, 1), False)
-        if epilogue.has_residual:
+        if epilogue.saves_a_launch:
             operands["residual"] = sample(*result)
         self.operands = operands
 
@@ -55,7 +54,6 @@ class ConvWorkload(EpilogueWorkload):
         self._described = ConvArgs.on(role, shape, on_gpu["source"], on_gpu["other"])._replace(
             bias=on_gpu["bias"].view(-1) if epilogue.has_bias else None,
             residual=on_gpu.get("residual"),
-            activation=epilogue.activation,
             channels_last=result[1],
         )
         self.operator, self.arguments = f"_conv_{role}", list(self._described[1:])

@@ -1,31 +1,23 @@
-"""The host's side of kernels/epilogue.h."""
+"""The host's side of kernels/epilogue.h: its macros, and the program for a bias and activation."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 
 from mps_ops.codegen import program_text
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
+from mps_ops.codegen.program import Access, Instruction, Program, Spread
 from mps_ops.families.activations import ACTIVATIONS
 from mps_ops.families.gemm.problem import Epilogue
-from mps_ops.runtime.runtime_values import ProgramParams
-from mps_ops.runtime.tensor_meta import TensorMeta
+
+_IDENTITY = Program((), (), (Instruction("accumulator", "float"),), (), result=0)
 
 
 def name_suffix(epilogue: Epilogue) -> str:
-    parts = {
-        "bias" if epilogue.bias_is_row else "matrixbias": epilogue.has_bias,
-        "residual": epilogue.has_residual,
-        epilogue.activation: epilogue.activation != "none",
-        "pairs": epilogue.addends_in_pairs,
-        "training": epilogue.keeps_preactivation,
-        "partial": epilogue.is_partial,
-        "wide": epilogue.widens,
-    }
-    if epilogue.program:
-        parts[program_text.name_of(epilogue.program)] = True
-    return "".join(f"_{name}" for name, present in parts.items() if present)
+    pairs = f"_pairs{epilogue.paired_loads}" * bool(epilogue.paired_loads)
+    program = f"_{program_text.name_of(epilogue.program)}" if epilogue.program else ""
+    return "_wide" * epilogue.widens + pairs + program
 
 
 def assemble_with(epilogue: Epilogue, dtype: torch.dtype, file: str, **macros: str | int) -> str:
@@ -35,36 +27,41 @@ def assemble_with(epilogue: Epilogue, dtype: torch.dtype, file: str, **macros: s
         **macros,
         ELEMENT=METAL_TYPES[dtype],
         RESULT=METAL_TYPES[epilogue.result_dtype(dtype)],
-        ACTIVATION=ACTIVATIONS[epilogue.activation].metal_name,
-        HAS_BIAS=epilogue.has_bias,
-        BIAS_IS_ROW=epilogue.bias_is_row,
-        HAS_RESIDUAL=epilogue.has_residual,
-        ADDENDS_IN_PAIRS=epilogue.addends_in_pairs,
-        KEEPS_PREACTIVATION=epilogue.keeps_preactivation,
         HAS_PROGRAM=epilogue.program is not None,
+        PAIRED_LOADS=epilogue.paired_loads,
     )
 
 
-def epilogue_buffers(
-    out: TensorMeta,
-    preactivation: TensorMeta | None,
-    bias: TensorMeta | None,
-    residual: TensorMeta | None,
-) -> list[TensorMeta | ProgramParams]:
-    """In the order of EPILOGUE_BUFFERS. A program's own follow."""
-    return [operand for operand in (out, preactivation, bias, residual) if operand is not None]
+def composed(program: Program | None, addends: Sequence[torch.dtype], activation: str) -> Program:
+    """Returns activation(program(sum + addends)). The addends' buffers and accesses come last."""
+    program = program or _IDENTITY
+    code = list(_IDENTITY.instructions)
+    for index in range(len(addends)):
+        code.append(Instruction("load", "float", detail=len(program.accesses) + index))
+        code.append(Instruction("add", "float", (len(code) - 2, len(code) - 1)))
+    total, places = len(code) - 1, list[int]()
+    for instruction in program.instructions:
+        if instruction.op != "accumulator":
+            arguments = tuple(places[argument] for argument in instruction.arguments)
+            code.append(instruction._replace(arguments=arguments))
+        places.append(total if instruction.op == "accumulator" else len(code) - 1)
+    result = places[program.result or 0]
+    if activation != "none":
+        code.append(Instruction(activation, "float", (result,)))
+        result = len(code) - 1
+    accesses = (Access(len(program.buffers) + index) for index in range(len(addends)))
+    stores = (store._replace(instruction=places[store.instruction]) for store in program.stores)
+    buffers = *program.buffers, *addends
+    return Program(buffers, (*program.accesses, *accesses), tuple(code), tuple(stores), result)
 
 
-def _epilogues() -> Iterator[Epilogue]:
-    biases = ((False, False), (True, True), (True, False))
-    for name, bias, residual in itertools.product(ACTIVATIONS, biases, (False, True)):
-        yield Epilogue(name, *bias, residual)
-        if name == "none" and (bias[0] or residual):
-            yield Epilogue(name, *bias, residual, addends_in_pairs=True)
-        if ACTIVATIONS[name].needs_preactivation:
-            yield Epilogue(name, *bias, residual, keeps_preactivation=True)
-
-
-# For the checks that must reach every variant.
-EPILOGUES = tuple(_epilogues())
-FULL_EPILOGUE = Epilogue("gelu", True, True, True, True, True)
+def sample_epilogues(dtype: torch.dtype) -> list[Epilogue]:
+    """Returns what the operators can ask for, the fullest first, for the checks of all variants."""
+    found = []
+    addend_kinds = [Spread.BY_PIECE, Spread.FULL], [Spread.BY_PIECE], [Spread.FULL], []
+    for spreads, activation in itertools.product(addend_kinds, ("gelu", *ACTIVATIONS)):
+        program = composed(None, [dtype] * len(spreads), activation)
+        program = program._replace(accesses=tuple(itertools.starmap(Access, enumerate(spreads))))
+        if program != _IDENTITY:
+            found += (Epilogue(program, paired) for paired in (2 ** len(spreads) - 1, 0))
+    return [*dict.fromkeys(found), Epilogue(), Epilogue(widens=True)]

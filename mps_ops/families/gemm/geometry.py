@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 from mps_ops.codegen import parameters
 from mps_ops.families.axes import Axis, merge_axes, require_few_axes
-from mps_ops.families.gemm.epilogue import epilogue_buffers
-from mps_ops.families.gemm.epilogue_binding import EpilogueBinding
+from mps_ops.families.gemm.epilogue_binding import (
+    AccessStrides,
+    EpilogueBinding,
+    bind_epilogue,
+    epilogue_buffers,
+)
 from mps_ops.families.gemm.problem import VECTOR_BYTES, Epilogue, GemmProblem, OperandLayout
 from mps_ops.runtime.runtime_values import ProgramParams
 from mps_ops.runtime.tensor_meta import TensorMeta
@@ -36,11 +40,9 @@ class Matrices(NamedTuple):
     a: MatrixStrides
     b: MatrixStrides
     out: MatrixStrides
-    bias: MatrixStrides = MatrixStrides()
-    residual: MatrixStrides = MatrixStrides()
     last_k: int = 0
     last_slice: int = _NEVER
-    fused: tuple[MatrixStrides, ...] = ()  # a program's operands, which are packed with it
+    accesses: tuple[MatrixStrides, ...] = ()  # the epilogue's, which are packed with its program
 
     @property
     def batch(self) -> int:
@@ -53,23 +55,19 @@ class Matrices(NamedTuple):
     def pack(self, swizzle: int = 1) -> bytes:
         derived = {"swizzle_log": swizzle.bit_length() - 1, "batch_axes": len(self.batch_sizes)}
         fields = self._asdict()
-        del fields["fused"]
+        del fields["accesses"]
         return parameters.pack(_PARAMS_FILE, "GemmParams", **derived, **fields)
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """out = activation(fused(a @ b + bias + residual))."""
+    """Describes out = epilogue(a @ b)."""
 
     matrices: Matrices
     a: TensorMeta
     b: TensorMeta
     out: TensorMeta
-    bias: TensorMeta | None = None
-    residual: TensorMeta | None = None
-    activation: str = "none"
-    preactivation: TensorMeta | None = None
-    fused: EpilogueBinding | None = None
+    epilogue: EpilogueBinding | None = None
 
     @classmethod
     def of(
@@ -84,8 +82,9 @@ class Gemm:
         fused: EpilogueBinding | None = None,
     ) -> "Gemm":
         """All broadcast to out, which has two axes or more."""
-        matrices = _read_matrices(a, b, out, bias, residual, *(fused.views if fused else ()))
-        return cls(matrices, a, b, out, bias, residual, activation, preactivation, fused)
+        epilogue = bind_epilogue(out, bias, residual, activation, fused, preactivation)
+        matrices = _read_matrices(a, b, out, *(epilogue.views if epilogue else ()))
+        return cls(matrices, a, b, out, epilogue)
 
     def with_one_row_if_possible(self) -> "Gemm":
         """A matrix times a column is that column, as a row, times the transposed matrix."""
@@ -98,60 +97,40 @@ class Gemm:
             a=old.b.transposed(),
             b=old.a.transposed(),
             out=old.out.transposed(),
-            bias=old.bias.transposed(),
-            residual=old.residual.transposed(),
-            fused=tuple(each.transposed() for each in old.fused),
+            accesses=tuple(strides.transposed() for strides in old.accesses),
         )
         return replace(self, matrices=matrices, a=self.b, b=self.a)
 
     @property
-    def epilogue_buffers(self) -> list[TensorMeta | ProgramParams]:
-        own = self.fused.arguments("gemm/output.h", self.matrices.fused) if self.fused else []
-        return epilogue_buffers(self.out, self.preactivation, self.bias, self.residual) + own
+    def output_buffers(self) -> list[TensorMeta | ProgramParams]:
+        return epilogue_buffers(self.out, self.epilogue, "gemm/output.h", self.matrices.accesses)
 
     @functools.cached_property
     def problem(self) -> GemmProblem:
-        m, n, k, _, a, b, _, bias, residual, *_ = self.matrices
+        m, n, k, _, a, b, *_ = self.matrices
         layout_a, pitch_a = layout_and_pitch(self.a, m, k, a)
         layout_b, pitch_b = layout_and_pitch(self.b, n, k, b.transposed())
-        addends = (self.bias, bias), (self.residual, residual)
-        in_pairs = [_lies_in_pairs(meta, strides, n) for meta, strides in addends if meta]
-        epilogue = Epilogue(
-            self.activation,
-            has_bias=self.bias is not None,
-            bias_is_row=self.bias is not None and (m == 1 or bias.row == 0),
-            has_residual=self.residual is not None,
-            keeps_preactivation=self.preactivation is not None,
-            addends_in_pairs=bool(in_pairs) and all(in_pairs),
-            program=self.fused.program([each.row != 0 for each in self.matrices.fused])
-            if self.fused
-            else None,
-            widens=self.out.dtype != self.a.dtype and self.fused is not None,
-        )
         batch, dtype = self.matrices.batch, self.a.dtype
+        epilogue = Epilogue(widens=self.out.dtype != dtype)
+        if self.epilogue:
+            strides = [AccessStrides(s.column, [s.row], s.batch) for s in self.matrices.accesses]
+            epilogue = self.epilogue.specialised(n, strides, epilogue.widens)
         return GemmProblem(m, n, k, batch, dtype, layout_a, layout_b, epilogue, (pitch_a, pitch_b))
-
-
-def _lies_in_pairs(addend: TensorMeta, strides: MatrixStrides, n: int) -> bool:
-    return strides.column == 1 and math.gcd(addend.alignment, n, strides.row, *strides.batch) > 1
 
 
 def _batch_axes() -> int:
     return parameters.constant(_PARAMS_FILE, "BATCH_AXES")
 
 
-def _read_matrices(
-    a: TensorMeta, b: TensorMeta, out: TensorMeta, *addends: TensorMeta | None
-) -> Matrices:
+def _read_matrices(a: TensorMeta, b: TensorMeta, out: TensorMeta, *views: TensorMeta) -> Matrices:
     *leading, n = out.shape
     k = a.shape[-1]
     *b_batch, b_row, b_column = b.expanded((*leading[:-1], k, n)).strides
-    absent = (0,) * len(out.shape)
     strides = [
         a.expanded((*leading, k)).strides,
         (*b_batch, 0, b_column),
         out.strides,
-        *(absent if each is None else each.expanded(out.shape).strides for each in addends),
+        *(view.expanded(out.shape).strides for view in views),
     ]
     axes = merge_axes(leading, *(each[:-1] for each in strides))
 
@@ -162,13 +141,13 @@ def _read_matrices(
         axes.remove(rows)
     require_few_axes(axes, _batch_axes())
 
-    of_a, of_b, of_out, bias, residual, *fused = (
+    of_a, of_b, of_out, *accesses = (
         MatrixStrides(rows.strides[i], each[-1], tuple(axis.strides[i] for axis in axes))
         for i, each in enumerate(strides)
     )
     sizes = tuple(axis.size for axis in axes)
-    operands = of_a, of_b._replace(row=b_row), of_out, bias, residual
-    return Matrices(rows.size, n, k, sizes, *operands, fused=tuple(fused))
+    operands = of_a, of_b._replace(row=b_row), of_out
+    return Matrices(rows.size, n, k, sizes, *operands, accesses=tuple(accesses))
 
 
 def layout_and_pitch(

@@ -7,9 +7,9 @@ import torch
 
 from mps_ops.families.gemm import tiles
 from mps_ops.families.gemm.configs import GemmConfig, GemvConfig
-from mps_ops.families.gemm.epilogue import EPILOGUES, FULL_EPILOGUE
+from mps_ops.families.gemm.epilogue import sample_epilogues
 from mps_ops.families.gemm.kernels import GemmKernel
-from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
+from mps_ops.families.gemm.problem import GemmProblem, OperandLayout
 from mps_ops.families.gemm.split_k import SplitKReduceKernel
 from mps_ops.registry.family import KernelSet
 from mps_ops.runtime.device import Device
@@ -22,7 +22,7 @@ def _multiplying(name: str, own_tiles: Sequence[GemmConfig]) -> KernelSet:
     def variants(dtype: torch.dtype) -> Iterator[Kernel]:
         """Loaders and epilogue share no code, so each varies while the other stays put."""
         usual = _LAYOUTS[0]
-        for epilogue in FULL_EPILOGUE, Epilogue(is_partial=True), *EPILOGUES:
+        for epilogue in sample_epilogues(dtype):
             problem = GemmProblem(1, 1, 1, 1, dtype, usual, usual, epilogue)
             yield GemmKernel.for_problem(own_tiles[0], problem)
         for tile, a, b, side in itertools.product(own_tiles, _LAYOUTS, _LAYOUTS, (1, 256)):
@@ -35,7 +35,7 @@ def _multiplying(name: str, own_tiles: Sequence[GemmConfig]) -> KernelSet:
 
 
 def _reducing(dtype: torch.dtype) -> Iterator[Kernel]:
-    return (SplitKReduceKernel.of(dtype, epilogue) for epilogue in (FULL_EPILOGUE, *EPILOGUES))
+    return (SplitKReduceKernel.of(dtype, epilogue) for epilogue in sample_epilogues(dtype))
 
 
 KERNEL_SETS = (

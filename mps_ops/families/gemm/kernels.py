@@ -40,7 +40,7 @@ class GemmKernel(Kernel):
     def for_problem(cls, config: GemmConfig, problem: GemmProblem) -> "GemmKernel":
         epilogue = problem.epilogue
         if not isinstance(config, SimdgroupConfig):
-            epilogue = epilogue._replace(addends_in_pairs=False)
+            epilogue = epilogue._replace(paired_loads=0)
         kernel = cls(config.unscheduled(), problem.dtype, problem.a, problem.b, epilogue)
         if not isinstance(config, MppConfig):
             return kernel
@@ -71,7 +71,7 @@ class GemmKernel(Kernel):
         swizzle = config.swizzle if config.can_swizzle else 1
         plan.launch(
             self,
-            [gemm.a, gemm.b, *gemm.epilogue_buffers],
+            [gemm.a, gemm.b, *gemm.output_buffers],
             matrices.pack(swizzle),
             groups=(across * swizzle, cdiv(down, swizzle), matrices.batch),
             group_size=config.threads,
@@ -86,7 +86,7 @@ class GemmKernel(Kernel):
         if not self.aligned:
             m = ragged(tile.tile_m, in_vectors=a.vectorized and not a.k_contiguous)
             b_in_vectors = b.vectorized and not b.k_contiguous
-            n = ragged(tile.tile_n, in_vectors=b_in_vectors or self.epilogue.addends_in_pairs)
+            n = ragged(tile.tile_n, in_vectors=b_in_vectors or bool(self.epilogue.paired_loads))
         k = ragged(_depth(tile), in_vectors=any(x.vectorized and x.k_contiguous for x in (a, b)))
         problem = GemmProblem(m, n, k, 2, self.dtype, a, b, self.epilogue)
         return gemm_self_test(problem, lambda plan, gemm: self.launch(plan, gemm, tile), generator)

@@ -18,29 +18,20 @@ class OperandLayout(NamedTuple):
 class Epilogue(NamedTuple):
     """What kernels/epilogue.h is specialised on."""
 
-    activation: str = "none"
-    has_bias: bool = False
-    bias_is_row: bool = False
-    has_residual: bool = False
-    keeps_preactivation: bool = False
-    addends_in_pairs: bool = False  # whether bias and residual can be read two at a time
-    is_partial: bool = False  # the sums of a slice of k, left in float32
-    program: Program | None = None  # generated work, after the addends
-    widens: bool = False  # whether the program leaves a float32 result, whatever the operands are
+    program: Program | None = None
+    paired_loads: int = 0  # has a bit for each access that can be read two columns at a time
+    widens: bool = False  # whether the result is float32, as split-K's partial sums are
+    has_bias: bool = False  # whether the program starts by adding one
 
     @property
     def saves_a_launch(self) -> bool:
-        """ATen fuses a bias, and nothing more."""
-        return self.has_residual or self.activation != "none" or self.program is not None
+        """Whether it does more than ATen's own kernel, which adds only a bias."""
+        program = self.program
+        does_more = program and (len(program.computed) > self.has_bias or program.stores)
+        return bool(does_more) or self.widens
 
     def result_dtype(self, operands: torch.dtype) -> torch.dtype:
-        return torch.float32 if self.is_partial or self.widens else operands
-
-    def without_program(self) -> "Epilogue":
-        """A residual stands in for it, as a cost and as a saved launch."""
-        if self.program is None:
-            return self
-        return self._replace(program=None, widens=False, has_residual=True)
+        return torch.float32 if self.widens else operands
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mps_ops.families.activations import ACTIVATIONS
 from mps_ops.families.gemm.epilogue_binding import EpilogueBinding, epilogue_self_test
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.problem import VECTOR_BYTES, GemmProblem, OperandLayout
@@ -27,14 +26,7 @@ def sample_operands(
         sample = fenced_sample(shape, dtype, generator, scale=scale, fence=fence)
         return sample if layout.k_contiguous else sample.mT
 
-    operands = {"a": operand(m, problem.a, 1), "b": operand(n, problem.b, k**-0.5).mT}
-    margin = 2 * fenced if problem.epilogue.addends_in_pairs else 1
-    if problem.epilogue.has_bias:
-        shape = (n,) if problem.epilogue.bias_is_row else (m, n)
-        operands["bias"] = fenced_sample(shape, dtype, generator, fence=margin)
-    if problem.epilogue.has_residual:
-        operands["residual"] = fenced_sample((batch, m, n), dtype, generator, fence=margin)
-    return operands
+    return {"a": operand(m, problem.a, 1), "b": operand(n, problem.b, k**-0.5).mT}
 
 
 def gemm_self_test(
@@ -48,29 +40,15 @@ def gemm_self_test(
     epilogue = problem.epilogue
     inputs = sample_operands(problem, generator)
     a, b = inputs["a"].double(), inputs["b"].double()
-    expected = sum((inputs[name].double() for name in inputs.keys() - {"a", "b"}), a @ b)
-    results = {"out": ACTIVATIONS[epilogue.activation].apply(expected)}
-    if epilogue.keeps_preactivation:
-        results["preactivation"] = expected
     slices = [torch.einsum("bmk,bkn->kbmn", a, b).float().contiguous()] if as_slices else []
 
-    dtype = epilogue.result_dtype(problem.dtype)
-
-    def plan_product(
-        plan: Plan,
-        metas: Sequence[TensorMeta],
-        outputs: Sequence[TensorMeta],
-        fused: EpilogueBinding | None,
+    def plan_gemm(
+        plan: Plan, metas: Sequence[TensorMeta], out: TensorMeta, fused: EpilogueBinding | None
     ) -> None:
-        named = dict(zip([*inputs, *results], [*metas[len(slices) :], *outputs], strict=True))
-        launch(
-            plan, replace(Gemm.of(**named, activation=epilogue.activation, fused=fused), a=metas[0])
-        )
+        launch(plan, replace(Gemm.of(metas[-2], metas[-1], out, fused=fused), a=metas[0]))
 
-    operands = [*slices, *inputs.values()]
-    return epilogue_self_test(
-        operands, list(results.values()), dtype, epilogue.program, plan_product, generator
-    )
+    operands, dtype = [*slices, *inputs.values()], epilogue.result_dtype(problem.dtype)
+    return epilogue_self_test(operands, a @ b, dtype, epilogue.program, plan_gemm, generator)
 
 
 def ragged(size: int, *, in_vectors: bool) -> int:

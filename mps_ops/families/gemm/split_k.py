@@ -29,16 +29,20 @@ class SplitKReduceKernel(Kernel):
 
     @classmethod
     def of(cls, dtype: torch.dtype, epilogue: Epilogue) -> "SplitKReduceKernel":
-        return cls(dtype, epilogue._replace(addends_in_pairs=False))
+        return cls(dtype, epilogue._replace(paired_loads=0))
 
     @property
     def name(self) -> str:
-        return f"gemm_join_{METAL_TYPES[self.dtype]}{name_suffix(self.epilogue)}"
+        return f"gemm_split_k_reduce_{METAL_TYPES[self.dtype]}{name_suffix(self.epilogue)}"
 
     @property
     def source(self) -> str:
         return assemble_with(
-            self.epilogue, self.dtype, "gemm/join.metal", KERNEL_NAME=self.name, THREADS=_THREADS
+            self.epilogue,
+            self.dtype,
+            "gemm/split_k_reduce.metal",
+            KERNEL_NAME=self.name,
+            THREADS=_THREADS,
         )
 
     def launch(
@@ -50,7 +54,7 @@ class SplitKReduceKernel(Kernel):
         matrices = gemm.matrices._replace(k=count, a=MatrixStrides(n, batch * m * n, batch_strides))
         plan.launch(
             self,
-            [slices, *gemm.epilogue_buffers],
+            [slices, *gemm.output_buffers],
             matrices.pack(),
             groups=(cdiv(m * n, _THREADS), 1, matrices.batch),
             group_size=_THREADS,
@@ -81,7 +85,7 @@ def split_k_length(problem: GemmProblem, config: GemmConfig) -> int | None:
 def split_kernels(
     problem: GemmProblem, config: GemmConfig
 ) -> tuple[GemmKernel, SplitKReduceKernel]:
-    partial = replace(problem, epilogue=Epilogue(is_partial=True))
+    partial = replace(problem, epilogue=Epilogue(widens=True))
     return GemmKernel.for_problem(config, partial), SplitKReduceKernel.of(
         problem.dtype, problem.epilogue
     )
@@ -102,9 +106,9 @@ def launch_split(plan: Plan, gemm: Gemm, config: GemmConfig, depth: int) -> None
         last_k=k - (count - 1) * depth,
         last_slice=(count - 1) * gemm.matrices.batch,
     )
-    multiply, join = split_kernels(gemm.problem, config)
+    multiply, reduce = split_kernels(gemm.problem, config)
     multiply.launch(plan, Gemm(sliced, gemm.a, gemm.b, slices), config, gemm.problem.flops)
-    join.launch(plan, gemm, slices, config)
+    reduce.launch(plan, gemm, slices, config)
 
 
 def _dense_batch_strides(sizes: tuple[int, ...], innermost: int) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """A linear; or for a batch of weights, a matmul."""
 
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,9 +9,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from mps_ops.families.activations import ACTIVATIONS
 from mps_ops.families.gemm.problem import Epilogue, GemmProblem
 from mps_ops.families.gemm.self_test import sample_operands
+from mps_ops.families.samples import fenced_sample
 from mps_ops.registry.workload import ToMlx, Workload, spread_over
 from mps_ops.runtime import self_tests
 
@@ -18,7 +19,7 @@ _CHECKED_LINES = 16  # of rows, and of columns
 
 
 class EpilogueWorkload(Workload):
-    """Adds the problem's epilogue to the sums that a subclass expects."""
+    """A residual stands in for any epilogue but a bias, as a cost and as a saved launch."""
 
     problem: GemmProblem
 
@@ -29,26 +30,31 @@ class EpilogueWorkload(Workload):
         summed = self._expected_sums()
         for name in self.operands.keys() & {"bias", "residual"}:
             summed += self.sample(self.operands[name])
-        return ACTIVATIONS[self.problem.epilogue.activation].apply(summed)
+        return summed
 
 
 class GemmWorkload(EpilogueWorkload):
     baseline = "F.linear"
+    operands: dict[str, Tensor]
 
     def __init__(self, problem: GemmProblem) -> None:
-        epilogue = problem.epilogue.without_program() if problem.batch == 1 else Epilogue()
+        epilogue = problem.epilogue if problem.batch == 1 else Epilogue()
         self.problem = problem = replace(problem, epilogue=epilogue)
         with torch.device("cpu"):
             generator = torch.Generator().manual_seed(0)
             self.operands = sample_operands(self.problem, generator, fenced=False)
+            addends = {"bias": (problem.n,), "residual": (1, problem.m, problem.n)}
+            for name in itertools.compress(addends, (epilogue.has_bias, epilogue.saves_a_launch)):
+                self.operands[name] = fenced_sample(
+                    addends[name], problem.dtype, generator, fence=0
+                )
         on_gpu = {name: self_tests.moved_whole(each, "mps") for name, each in self.operands.items()}
         if problem.batch > 1:
             self.operator, self.arguments = "matmul", [on_gpu["a"], on_gpu["b"]]
         else:
             x, w, bias = on_gpu["a"][0], on_gpu["b"][0].t(), on_gpu.get("bias")
             residual = on_gpu["residual"][0] if "residual" in on_gpu else None
-            activation = problem.epilogue.activation
-            self.operator, self.arguments = "linear", [x, w, bias, residual, activation]
+            self.operator, self.arguments = "linear", [x, w, bias, residual, "none"]
         self._lines = [spread_over(size, _CHECKED_LINES) for size in (problem.m, problem.n)]
 
     def on_mlx(self, mx: ModuleType, array: ToMlx) -> Callable[[], object]:

@@ -79,8 +79,8 @@ class LoopKernel(Kernel):
         self, plan: Plan, loop: Loop, binding: Binding, row_lanes: int | None = None
     ) -> None:
         """`row_lanes` fixes the size of the threadgroup that takes a long row."""
-        in_quads = self._moves_in_vec4(loop, binding)
-        width, items = (VEC4, self.items) if in_quads else (1, self.items // 2)
+        in_vec4 = self._moves_in_vec4(loop, binding)
+        width, items = (VEC4, self.items) if in_vec4 else (1, self.items // 2)
         group_size = _THREADS
         length, rows = math.prod(loop.sizes[: loop.depth]), math.prod(loop.sizes[loop.depth :])
         lanes, rounds = max(cdiv(length, items), 1), 1
@@ -105,7 +105,7 @@ class LoopKernel(Kernel):
         packed = parameters.pack(
             _FILE,
             "LoopParams",
-            in_quads=in_quads,
+            in_vec4=in_vec4,
             goes_down=goes_down,
             rows=rows,
             length=length,
@@ -147,7 +147,7 @@ class LoopKernel(Kernel):
         few_lanes = 2 * SIMDGROUP_WIDTH  # so that a long row takes several rounds
         cases = [(276, 9, 5, few_lanes), (11, 3, 5, few_lanes), (12, 2, 5, few_lanes)]
         if self.walk == ROWS:
-            # These rows have a quad for every thread of the largest threadgroup.
+            # These rows have a vec4 for every thread of the largest threadgroup.
             cases.append((276, 9, 2, _MOST_LANES))
         samples = []
         for inner, middle, rows, lanes in cases:

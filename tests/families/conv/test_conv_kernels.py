@@ -67,7 +67,7 @@ def test_split_k_in_every_role(layout):
     with override(replace(tiles.SMALL, splits=4)):
         ahead, back = check_conv("conv2d", x, w, fenced(48), fenced(9, 8), groups=2, padding=1)
         assert "join" in names(ahead)
-        assert names(back).count("partial") == 2
+        assert names(back).count("wide") == 2
         ahead, _ = check_conv("conv_transpose2d", x, w, fenced(24), backward=False, stride=2)
         assert "join" in names(ahead)
 

@@ -22,7 +22,7 @@ def test_every_family_splits_and_keeps_the_epilogue(tile, dtype, request):
     x, w = fenced(3, 328, dtype=dtype, margin=8), weights(37, 328, dtype=dtype, margin=8)
     with override(replace(tile, splits=3)):
         launches = check_linear(x, w, fenced(37, dtype=dtype), fenced(3, 37, dtype=dtype), "gelu")
-    assert [each.kernel.endswith("partial") for each in launches] == [True, False]
+    assert [each.kernel.endswith("wide") for each in launches] == [True, False]
     assert sum(each.flops for each in launches) == 2 * 3 * 328 * 37
     assert not any("atomic" in each.source for each in launches)
 

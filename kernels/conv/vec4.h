@@ -6,12 +6,12 @@
 // Four channels of a pixel, from `first` on; zeros past `count`, and if the pixel is not there.
 // VECTORIZED promises that they are adjacent and aligned, and that `count` is a multiple of 4.
 template <typename T, bool VECTORIZED>
-struct QuadReader {
+struct Vec4Reader {
   device const T* source;
   uint stride;
   uint left;
 
-  METAL_FUNC QuadReader(device const T* operand, uint channel_stride, uint first,
+  METAL_FUNC Vec4Reader(device const T* operand, uint channel_stride, uint first,
                         uint count) thread {
     source = operand + min(first, count) * channel_stride;
     stride = channel_stride;
@@ -35,7 +35,7 @@ struct QuadReader {
 };
 
 template <typename T>
-METAL_FUNC void write_quad(device T* target, float4 values) {
+METAL_FUNC void write_vec4(device T* target, float4 values) {
   *reinterpret_cast<device vec<T, 4>*>(target) =
       vec<T, 4>(T(values.x), T(values.y), T(values.z), T(values.w));
 }
