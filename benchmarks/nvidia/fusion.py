@@ -35,16 +35,11 @@ def _passes(
     return functools.partial(torch.no_grad()(function), *operands), backward
 
 
-def _require_right(
-    name: str, ours: Sequence[Work], exact: Sequence[Work], eager: Sequence[Work]
-) -> None:
-    """Where a step jumps, we round as eager does, and so may err as much as it does."""
-    for works in zip(ours, exact, eager, strict=True):
-        for got, wanted, stock in zip(*(leaves(Tensor, work()) for work in works), strict=True):
-            error, stock_error = (
-                float((value.double() - wanted).norm() / wanted.norm()) for value in (got, stock)
-            )
-            assert error < max(_TOLERANCE, 1.5 * stock_error), f"{name}: the error is {error:.1e}"
+def _require_right(name: str, ours: Sequence[Work], exact: Sequence[Work]) -> None:
+    for works in zip(ours, exact, strict=True):
+        for got, wanted in zip(*(leaves(Tensor, work()) for work in works), strict=True):
+            error = float((got.double() - wanted).norm() / wanted.norm())
+            assert error < _TOLERANCE, f"{name}: the error is {error:.1e}"
 
 
 def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
@@ -53,9 +48,7 @@ def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
     seeds = [torch.randn_like(operands[0]) for _ in outputs]
     ours = _passes(mps_ops.fuse(case.function), case, operands, seeds)
     precise = ([tensor.double() for tensor in tensors] for tensors in (operands, seeds))
-    eager = _passes(case.function, case, operands, seeds)
-    _require_right(name, ours, _passes(case.function, case, *precise), eager)
-    del eager
+    _require_right(name, ours, _passes(case.function, case, *precise))
     torch.compiler.reset()
     theirs = _passes(torch.compile(case.function, dynamic=False), case, operands, seeds)
     source, target = (torch.empty_like(operands[0]).normal_() for _ in range(2))

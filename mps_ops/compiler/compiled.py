@@ -64,9 +64,13 @@ class Compiled:
         return self._run(tensors, floats, ints)
 
     def on_aten(
-        self, tensors: Sequence[Tensor], floats: Sequence[float], ints: Sequence[int] = ()
+        self,
+        tensors: Sequence[Tensor],
+        floats: Sequence[float] = (),
+        ints: Sequence[int] = (),
+        why: str = "its backward is under vmap",
     ) -> list[Tensor]:
-        tracing.report_fallback("fuse", "its backward is under vmap")
+        tracing.report_fallback("fuse", why)
         known: dict[Node, Tensor] = dict(zip(self.inputs, tensors, strict=True))
         return aten.values_of(self._nodes, known, floats, tensors[0].device, ints)
 

@@ -1,1 +1,1 @@
-"""Private. A file an operator: shape rule, reference, planner and gradient."""
+"""Each operator has a file here, with its shape rule, reference, planner and lowering."""

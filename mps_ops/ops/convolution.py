@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from mps_ops.compiler.ir.nodes import Node, Unfusable
 from mps_ops.compiler.lowering.context import Context
@@ -13,7 +12,8 @@ from mps_ops.families.conv.args import LABELS, SCHEMA, ConvArgs, listed, require
 from mps_ops.families.conv.planner import plan_conv
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.conv.reference import reference
-from mps_ops.ops import conv_gradients, conv_primitive
+from mps_ops.ops import conv_primitive
+from mps_ops.ops.gradients import Bilinear
 from mps_ops.ops.operator import LOWER_PRECISION, Operator
 from mps_ops.runtime import private_torch
 
@@ -34,23 +34,22 @@ def _rule(read: Callable[..., ConvArgs]) -> Callable[..., Node]:
 
 
 def _register(
-    signature: str, role: ConvPass, read: Callable[..., ConvArgs], results: int = 1
+    signature: str, role: ConvPass, read: Callable[..., ConvArgs], activation_at: int | None
 ) -> private_torch.OpOverload:
-    """A second result is the pre-activation."""
-
-    def picked(pair: Sequence[Any]) -> Any:
-        return tuple(pair) if results == 2 else pair[0]
-
     return Operator(
-        schema=f"{signature} -> {'Tensor' if results == 1 else '(Tensor, Tensor)'}",
+        schema=f"{signature} -> Tensor",
         label=LABELS[role],
-        shapes=lambda *args: [read(*args).result_shape()] * results,
+        shapes=lambda *args: [read(*args).result_shape()],
         channels_last=lambda *args: read(*args).result_is_channels_last(),
-        reference=lambda *args: picked(reference(read(*args))),
-        planner=lambda plan, *args: plan_conv(plan, read(*args[results:]), *args[:results]),
-        differentiable=lambda *args: picked(conv_gradients.record(read(*args))),
+        reference=lambda *args: reference(read(*args))[0],
+        planner=lambda plan, out, *args: plan_conv(plan, read(*args), out),
         autocast=LOWER_PRECISION,
         lower=_rule(read),
+        bilinear=Bilinear(
+            lambda *args: _conv_for_training(*read(*args)[1:]),
+            activation_at,
+            lambda *args: read(*args).prefer_aten_until_tuned,
+        ),
     ).register()
 
 
@@ -122,24 +121,31 @@ conv2d = _register(
     'int[2] dilation=1, int groups=1, Tensor? residual=None, str activation="none")',
     ConvPass.FORWARD,
     functools.partial(_forward_call, 2),
+    activation_at=8,
 )
 conv_transpose2d = _register(
     "conv_transpose2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, "
     "int[2] padding=0, int[2] output_padding=0, int groups=1, int[2] dilation=1)",
     ConvPass.TRANSPOSED,
     _transposed_call,
+    activation_at=None,
 )
 # These take all of a ConvArgs but its role.
 PRIVATE = {
-    role: _register(f"_conv_{role}{SCHEMA}", role, functools.partial(ConvArgs, role))
+    role: _register(
+        f"_conv_{role}{SCHEMA}", role, functools.partial(ConvArgs, role), activation_at=8
+    )
     for role in ConvPass
 }
-_register(  # gradients.py calls it by name
-    f"_conv_for_training{SCHEMA}",
-    ConvPass.FORWARD,
-    functools.partial(ConvArgs, ConvPass.FORWARD),
-    results=2,
-)
+_forward = functools.partial(ConvArgs, ConvPass.FORWARD)
+_conv_for_training = Operator(
+    schema=f"_conv_for_training{SCHEMA} -> (Tensor, Tensor)",  # the output and the pre-activation
+    label=LABELS[ConvPass.FORWARD],
+    shapes=lambda *args: [_forward(*args).result_shape()] * 2,
+    channels_last=lambda *args: _forward(*args).result_is_channels_last(),
+    reference=lambda *args: reference(_forward(*args)),
+    planner=lambda plan, *args: plan_conv(plan, _forward(*args[2:]), *args[:2]),
+).register()
 
 lowers("conv1d", takes_context=True)(_rule(functools.partial(_forward_call, 1)))
 lowers("conv2d", takes_context=True)(_rule(functools.partial(_forward_call, 2)))

@@ -1,6 +1,4 @@
-"""activation(input @ weight.T + bias + residual)."""
-
-from typing import Any
+"""The operator linear, which is activation(input @ weight.T + bias + residual)."""
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +12,9 @@ from mps_ops.families.checks import Operand, require_alike, require_broadcast
 from mps_ops.families.gemm.geometry import Gemm
 from mps_ops.families.gemm.planner import plan_gemm
 from mps_ops.families.gemm.reference import multiply_rows
-from mps_ops.ops.activation_grad import grad_before_activation
+from mps_ops.ops.gradients import Bilinear
 from mps_ops.ops.operator import LOWER_PRECISION, Operator
-from mps_ops.ops.outer_sum import outer_sum
-from mps_ops.ops.sum import sum_to_shape
 from mps_ops.runtime import private_torch
-from mps_ops.runtime.plan import Plan
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 _ARGUMENTS = (
@@ -46,9 +41,9 @@ def _shape(
 def _reference(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor]:
-    """The output and the pre-activation."""
+    """Returns the output and the pre-activation."""
     is_row = bias is not None and bias.dim() == 1 and weight.dim() == 2
-    row, other_bias = (bias, None) if is_row else (None, bias)  # ATen's product adds no other
+    row, other_bias = (bias, None) if is_row else (None, bias)  # addmm takes only a row
     if input.is_mps and input.layout == weight.layout == torch.strided:
         summed = multiply_rows(input, weight.t(), row)
     else:
@@ -56,7 +51,7 @@ def _reference(
     for addend in other_bias, residual:
         if addend is not None:
             summed = summed + addend
-    return ACTIVATIONS[activation].apply(summed), summed
+    return ACTIVATIONS[activation](summed), summed
 
 
 def _as_gemm(
@@ -91,90 +86,29 @@ def _lower(
     return matmuls.with_epilogue(result, residual, activation)
 
 
-class _Linear(torch.autograd.Function):
-    """The pre-activation is a second output, so that double backward can pass through it."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        activation: str,
-        prefer_aten_until_tuned: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        ctx.prefer_aten_until_tuned = prefer_aten_until_tuned
-        ctx.linear = layer_linear if prefer_aten_until_tuned else linear
-        with private_torch.below_autograd():
-            if ACTIVATIONS[activation].needs_preactivation:
-                out, preactivation = _linear_for_training(input, weight, bias, residual, activation)
-                point = preactivation
-            else:
-                out, preactivation = ctx.linear(input, weight, bias, residual, activation), None
-                point = None if activation == "none" else out
-
-        wants_input, wants_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(
-            input if wants_weight else None, weight if wants_input else None, point
-        )
-        ctx.set_materialize_grads(False)
-        ctx.activation = activation
-        ctx.addend_shapes = [None if each is None else each.shape for each in (bias, residual)]
-        ctx.weight_is_vector = weight.dim() == 1
-        ctx.weight_is_transposed = weight.dim() == 2 and weight.stride(0) < weight.stride(1)
-        return out, preactivation
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_preactivation: Tensor | None) -> Any:
-        input, weight, point = ctx.saved_tensors
-        grad = grad_before_activation(grad, grad_preactivation, point, ctx.activation)
-        if grad is None:
-            return (None,) * 6
-
-        addend_grads = [
-            sum_to_shape(grad, shape) if wanted else None
-            for shape, wanted in zip(ctx.addend_shapes, ctx.needs_input_grad[2:4], strict=True)
-        ]
-        if ctx.weight_is_vector:
-            grad = grad.unsqueeze(-1)
-        grad_input = grad_weight = None
-        if weight is not None:
-            transposed = weight.unsqueeze(1) if ctx.weight_is_vector else weight.t()
-            grad_input = ctx.linear(grad, transposed)
-        if input is not None and ctx.weight_is_transposed:
-            # In the weight's layout, or autograd copies.
-            grad_weight = outer_sum(input, grad, ctx.prefer_aten_until_tuned).t()
-        elif input is not None:
-            grad_weight = outer_sum(grad, input, ctx.prefer_aten_until_tuned)
-            grad_weight = grad_weight.squeeze(0) if ctx.weight_is_vector else grad_weight
-        return grad_input, grad_weight, *addend_grads, None, None
-
-
-def _register(name: str, *, prefer_aten_until_tuned: bool) -> private_torch.OpOverload:
-    def planner(plan: Plan, out: TensorMeta, *args: Any) -> None:
-        plan_gemm(plan, _as_gemm(out, None, *args), prefer_aten_until_tuned=prefer_aten_until_tuned)
-
-    return Operator(
-        schema=f"{name}{_ARGUMENTS} -> Tensor",
-        label="linear",
-        shapes=lambda *args: [_shape(*args)],
-        reference=lambda *args: _reference(*args)[0],
-        planner=planner,
-        differentiable=lambda *args: _Linear.apply(*args, prefer_aten_until_tuned)[0],
-        autocast=LOWER_PRECISION,
-        lower=_lower,
-    ).register()
-
-
-linear = _register("linear", prefer_aten_until_tuned=False)
-layer_linear = _register("_cautious_linear", prefer_aten_until_tuned=True)  # for layers
-
 _linear_for_training = Operator(
     schema=f"_linear_for_training{_ARGUMENTS} -> (Tensor, Tensor)",
     label="linear",
     shapes=lambda *args: [_shape(*args)] * 2,
     reference=_reference,
     planner=lambda plan, *args: plan_gemm(plan, _as_gemm(*args)),
-    differentiable=lambda *args: _Linear.apply(*args, False),
 ).register()
+
+
+def _register(name: str, *, prefer_aten_until_tuned: bool) -> private_torch.OpOverload:
+    return Operator(
+        schema=f"{name}{_ARGUMENTS} -> Tensor",
+        label="linear",
+        shapes=lambda *args: [_shape(*args)],
+        reference=lambda *args: _reference(*args)[0],
+        planner=lambda plan, out, *args: plan_gemm(
+            plan, _as_gemm(out, None, *args), prefer_aten_until_tuned=prefer_aten_until_tuned
+        ),
+        autocast=LOWER_PRECISION,
+        lower=_lower,
+        bilinear=Bilinear(_linear_for_training, 4, lambda *args: prefer_aten_until_tuned),
+    ).register()
+
+
+linear = _register("linear", prefer_aten_until_tuned=False)
+layer_linear = _register("_cautious_linear", prefer_aten_until_tuned=True)  # pickles hold its name

@@ -11,6 +11,7 @@ from torch import Tensor
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.compiler.lowering.rules import lowers_operators
 from mps_ops.families.checks import Operand, require_metal_type
+from mps_ops.ops.gradients import Bilinear, Recorded
 from mps_ops.registry.selection import PLANNERS
 from mps_ops.runtime import dispatch, private_torch, tracing
 from mps_ops.runtime.plan import Plan, Unsupported, mapped, require_small_indices
@@ -34,7 +35,6 @@ class Operator:
     shapes: Callable[..., Sequence[Sequence[int]]]  # of the results; raises on bad arguments
     reference: Callable[..., Any]  # in ATen
     planner: Callable[..., None]  # (plan, *results, *arguments)
-    differentiable: Callable[..., Any]  # the call, recorded for autograd
     # This is LOWER_PRECISION, or the name of an ATen operator that autocast may run in float32.
     autocast: str | None = None
     # The kernels take these dtypes, by argument name. By default, the first tensor is floating.
@@ -42,7 +42,9 @@ class Operator:
     # These ints stay out of the plan's key. Each function maps the arguments to inclusive bounds.
     runtime_ints: Mapping[str, Callable[..., tuple[int, int]]] = field(default_factory=dict)
     dtypes: Callable[..., Sequence[torch.dtype]] | None = None  # by default, the first tensor's
-    lower: Callable[..., object] | None = None  # (context, *arguments), with nodes for tensors
+    # This takes (context, *arguments), with nodes for tensors. It serves fusion, and the gradient.
+    lower: Callable[..., object] | None = None
+    bilinear: Bilinear | None = None
     channels_last: Callable[..., bool] = lambda *args: False  # whether the results are
 
     @functools.cached_property
@@ -202,14 +204,24 @@ class Operator:
             if private_torch.transform_is_active():
                 return self.fall_back("torch.func or forward-mode AD is active", *args)
             if torch.is_grad_enabled() and private_torch.any_requires_grad(*args):
-                if _first_tensor(args).is_complex():
-                    return self.fall_back("we have no complex gradients", *args)
-                self.shapes(*args)
-                return self.differentiable(*args)
+                if reason := self._why_no_gradient(args):
+                    return self.fall_back(reason, *args)
+                return Recorded.apply(op, self.bilinear, *args)[0]
             with private_torch.below_autograd():
                 return call(*args)
 
         return kernel
+
+    def _why_no_gradient(self, args: Sequence[object]) -> str | None:
+        if not self.lower or self.mutates or private_torch.result_count(self._op) != 1:
+            return "we have no gradient for it"
+        for tensor in args:
+            if isinstance(tensor, Tensor) and not (
+                tensor.is_mps and tensor.layout == torch.strided
+            ):
+                return "the tensors are not strided"  # or on the CPU, where that is no fallback
+        dtype = _first_tensor(args).dtype
+        return None if dtype in METAL_TYPES else f"we have no gradient in {dtype}"
 
     def _autocast_kernel(self, device: str, key: str) -> Implementation:
         without_autocast = private_torch.without_dispatch_key(key)

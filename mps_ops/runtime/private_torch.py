@@ -16,6 +16,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., object])
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 nn_functions = torch._C._nn
@@ -39,6 +40,12 @@ _functorch_is_active = torch._C._are_functorch_transforms_active
 def transform_is_active() -> bool:
     """Says whether torch.func or forward mode is at work. Both go on under no_grad."""
     return forward_ad._current_level >= 0 or _functorch_is_active()
+
+
+def may_be_traced(tensors: Sequence[torch.Tensor]) -> bool:
+    """Says whether a dispatch mode or a tensor subclass will see the operators that we call."""
+    has_subclass = any(type(tensor) not in _PLAIN_TENSORS for tensor in tensors)
+    return has_subclass or torch._C._len_torch_dispatch_stack() > 0
 
 
 def transform_depth_change(name: str) -> int:

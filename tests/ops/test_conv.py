@@ -93,7 +93,7 @@ def test_channels_last_is_one_launch_with_the_whole_epilogue(dtype):
     ahead, back = check_conv("conv2d", x, w, bias, residual, "silu", padding=1)
     assert [(each.op, each.flops) for each in ahead] == [("conv2d", 2 * 2 * 63 * 24 * 144)]
     assert [each.op for each in back] == [
-        "activation_grad",
+        "fuse",
         "conv_transpose2d",
         "conv2d_weight_grad",
         "sum",

@@ -61,7 +61,8 @@ def test_both_gradients_copy_nothing(x_order, w_order):
 def test_a_permuted_gradient_is_copied_in_plain_sight():
     upstream = fenced(2, 5, 7, order=(0, 2, 1))
     _, backward = check_gradients([fenced(2, 5, 3), weights(7, 3)], upstream=upstream)
-    assert [launch.kernel for launch in backward if "gemm" not in launch.kernel] == ["copy_float"]
+    (copy,) = [launch for launch in backward if "gemm" not in launch.kernel]
+    assert copy.bytes == 2 * upstream.nbytes
 
 
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
@@ -109,7 +110,8 @@ def test_the_preactivation_is_written_only_when_needed(activation, kept):
         linear(x, w, activation=activation)
         with torch.no_grad():
             linear(x, w, activation=activation)
-    assert ["KEEPS_PREACTIVATION 1" in each.source for each in trace.launches] == [kept, False]
+    training, inference = trace.launches
+    assert training.bytes - inference.bytes == kept * 3 * 5 * 4
 
 
 def test_only_wanted_gradients_are_computed():
@@ -153,6 +155,34 @@ def nth_derivative(function, x, order):
     return value
 
 
+def test_a_third_derivative_runs_on_our_kernels():
+    operands = fenced(3, 4), weights(5, 4), fenced(5)
+
+    def third(function, x, w, b):
+        return nth_derivative(lambda v: function(v, w, b, activation="tanh").square().mean(), x, 3)
+
+    assert_matches(
+        third(linear, *operands), third(reference_linear, *map(exact, operands)).detach()
+    )
+
+
+def saved_by(function):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        return function(), saved
+
+
+@pytest.mark.parametrize("activation", ["none", "relu", "gelu"])
+@pytest.mark.parametrize("wanted", range(4))
+def test_backward_saves_only_what_it_needs(activation, wanted):
+    operands = [fenced(3, 4), weights(5, 4), fenced(5), fenced(3, 5)]
+    operands[wanted].requires_grad_()
+    out, saved = saved_by(lambda: linear(*operands, activation))
+    expected = [(3, 5)] * (activation != "none") + [[(5, 4)], [(3, 4)], [], []][wanted]
+    assert [tensor.shape for tensor in saved] == expected
+    assert any(tensor.data_ptr() == out.data_ptr() for tensor in saved) == (activation == "relu")
+
+
 def dual(function, x):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
@@ -172,7 +202,6 @@ TRANSFORMS = {
     "jvp under no_grad": torch.no_grad()(jvp),
     "dual under no_grad": torch.no_grad()(dual),
     "vmap under inference_mode": torch.inference_mode()(lambda f, x: torch.vmap(f)(x[None])),
-    "third derivative": lambda f, x: nth_derivative(f, x, 3),
 }
 
 

@@ -146,8 +146,6 @@ def operator_calls():
         ("matmul", x, w),
         ("matmul", w, x.mT),
         ("matmul", fenced(8), w),
-        ("_outer_sum", x, x),
-        ("_sum", x[:1], [0]),
         ("conv2d", picture[0], filters),
         ("conv_transpose2d", picture, filters),
         ("_conv_forward", *conv_arguments(ConvPass.FORWARD, line, taps)),
@@ -157,7 +155,6 @@ def operator_calls():
         ("layer_norm", x.transpose(0, 1), [8]),
         ("rms_norm", x.transpose(0, 1), [8]),
         ("group_norm", picture, 2),
-        ("_norm_grads3", x, x, fenced(8), fenced(8), [8], 1e-5, "none", "layer_norm"),
     ]
 
 

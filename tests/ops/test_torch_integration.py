@@ -110,7 +110,7 @@ def test_compile_keeps_our_kernels_in_one_graph(backend, mode):
             with mps_ops.trace() as trace:
                 (grad,) = torch.autograd.grad(out.sum(), layer.weight)
             assert_matches(grad, torch.autograd.grad(expected.sum(), w)[0])
-            assert {"weight_grad", "activation_grad"} <= {each.op for each in trace.launches}
+            assert {"weight_grad", "fuse"} <= {each.op for each in trace.launches}
 
 
 def test_export_keeps_the_operator():

@@ -101,10 +101,10 @@ def test_threads_share_one_trial_and_one_warning(operands, favourite, tried, fal
 def test_a_fault_that_is_first_met_in_backward(operands, fallbacks_allowed):
     x, w = (each.requires_grad_() for each in operands)
     out = torch.ops.mps_ops.linear(x, w, activation="tanh")
-    fault = executor.planted_fault("dispatch", "", kernel="tanh_grad")
-    with fault, pytest.warns(RuntimeWarning, match="tanh_grad"), mps_ops.trace() as trace:
+    fault = executor.planted_fault("dispatch", "", kernel="pointwise")
+    with fault, pytest.warns(RuntimeWarning, match="pointwise"), mps_ops.trace() as trace:
         out.sum().backward()
-    assert [fallback.op for fallback in trace.fallbacks] == ["activation_grad"]
+    assert [fallback.op for fallback in trace.fallbacks] == ["fuse"]
     assert_matches(x.grad, (1 - (exact(x) @ exact(w).t()).tanh() ** 2) @ exact(w))
 
 

@@ -93,7 +93,6 @@ def _plan_decode(plan, out, position, codes, cache):
 
 
 _SHARED = {
-    "differentiable": None,
     "autocast": LOWER_PRECISION,
     "input_dtypes": {"codes": STORES, "cache": [torch.float32, torch.float16]},
     "runtime_ints": {"position": lambda position, codes, cache: (0, cache.shape[0] - 1)},

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -65,9 +65,10 @@ class Matmul(Primitive):
     def vjp(self, call: KernelCall, *grads: Node) -> list[Node]:
         left, right, *addends = call.sources
         grad = stored_as(grads[0], call.dtype)
+        of_right = replace(self, name="weight_grad") if self.name == "linear" else self
         return [
             self._gradient_of(left, grad, shaping.transpose(right)),
-            self._gradient_of(right, shaping.transpose(left), grad),
+            of_right._gradient_of(right, shaping.transpose(left), grad),
             *(shaping.sum_to(grad, addend.shape) for addend in addends),
         ]
 

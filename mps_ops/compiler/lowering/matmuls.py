@@ -17,7 +17,8 @@ def with_epilogue(result: Node, residual: Node | None, activation: str) -> Node:
     if residual is None and activation == "none":
         return result
     require_known_activation("fuse", activation)
-    require_broadcast("fuse", "residual", residual and shaping.meta_of(residual), result.shape)
+    if residual is not None:
+        require_broadcast("fuse", "residual", shaping.meta_of(residual), result.shape)
     summed = result if residual is None else result + residual
     return nodes.copy(FORMULAS[activation](summed), result.dtype, result.strides)
 

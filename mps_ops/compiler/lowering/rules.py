@@ -133,10 +133,6 @@ def operator_checks() -> Iterator[None]:
         raise Unfusable(str(error)) from None
 
 
-def finished(input: Node, result: Node, inplace: bool) -> Node | Changed:
-    return Changed(input, [(input, result)]) if inplace else result
-
-
 def axis_of(node: Node, dim: object, added: int = 0) -> int:
     rank = max(node.rank + added, 1)
     if not isinstance(dim, numbers.Integral) or not -rank <= int(dim) < rank:

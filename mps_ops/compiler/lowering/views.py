@@ -124,7 +124,7 @@ def _index(input: Node, key: object) -> Node:
             shape.append(1)
         elif isinstance(item, int):
             axis_maps.append(AxisMap(None, range(input.shape[len(axis_maps)])[item]))
-        else:
+        elif isinstance(item, slice):
             taken = range(input.shape[len(axis_maps)])[item]
             if taken.step < 1:
                 raise Unfusable(f"a slice has a step of {taken.step}")

@@ -22,7 +22,7 @@ def reference(call: ConvArgs) -> tuple[Tensor, Tensor]:
     summed = _viewed(convolve(call.role, shape, source, other, call.bias), call.result_shape())
     if call.residual is not None:
         summed = summed + call.residual
-    return ACTIVATIONS[call.activation].apply(summed), summed
+    return ACTIVATIONS[call.activation](summed), summed
 
 
 def _viewed(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:

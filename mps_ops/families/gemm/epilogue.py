@@ -57,8 +57,8 @@ def composed(program: Program | None, addends: Sequence[torch.dtype], activation
 
 def sample_epilogues(dtype: torch.dtype) -> list[Epilogue]:
     """Returns what the operators can ask for, the fullest first, for the checks of all variants."""
-    found = []
-    addend_kinds = [Spread.BY_PIECE, Spread.FULL], [Spread.BY_PIECE], [Spread.FULL], []
+    found: list[Epilogue] = []
+    addend_kinds = (Spread.BY_PIECE, Spread.FULL), (Spread.BY_PIECE,), (Spread.FULL,), ()
     for spreads, activation in itertools.product(addend_kinds, ("gelu", *ACTIVATIONS)):
         program = composed(None, [dtype] * len(spreads), activation)
         program = program._replace(accesses=tuple(itertools.starmap(Access, enumerate(spreads))))

@@ -29,7 +29,7 @@ class AccessStrides(NamedTuple):
 
 
 class EpilogueBinding(NamedTuple):
-    """Each access is also a view with the output's shape, which planners rearrange as they do it."""
+    """Each access is also a view with the output's shape, which planners rearrange with it."""
 
     binding: Binding
     views: tuple[TensorMeta, ...]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
-from mps_ops.families.axes import Axis, merge_axes, merged, strided_axes
+from mps_ops.families.axes import Axis, merge_axes, strided_axes
 from mps_ops.families.samples import fenced_sample
 from mps_ops.registry.family import KERNEL_SETS, KernelSet
 from mps_ops.runtime.integers import cdiv
@@ -63,13 +63,6 @@ class TransposeKernel(Kernel):
 
 def _self_test(source: Tensor) -> SelfTest:
     return SelfTest([source], lambda plan, source: [dense_copy(plan, source)], [source.double()])
-
-
-def as_matrix(plan: Plan, tensor: TensorMeta) -> TensorMeta:
-    """The tensor with its leading axes as one. It is copied only if their strides demand it."""
-    if tensor.numel == 0:
-        return tensor._replace(shape=(0, tensor.shape[-1]), strides=(0, 0))
-    return merged(tensor, 0, -1) or as_matrix(plan, dense_copy(plan, tensor))
 
 
 def dense_copy(plan: Plan, source: TensorMeta) -> TensorMeta:

@@ -9,7 +9,6 @@ import torch
 from mps_ops.codegen import parameters
 from mps_ops.codegen.assembly import METAL_TYPES, assemble
 from mps_ops.families.axes import strided_axes
-from mps_ops.families.checks import Operand
 from mps_ops.families.samples import fenced_sample
 from mps_ops.registry.family import KERNEL_SETS, KernelSet
 from mps_ops.runtime.integers import cdiv
@@ -58,8 +57,8 @@ class SumKernel(Kernel):
         return SelfTest([source], plan_self_test, [source.double().sum(1)])
 
 
-def summed_shapes(source: Operand, axes: Sequence[int]) -> list[list[int]]:
-    return [[1 if axis in axes else size for axis, size in enumerate(source.shape)]]
+def summed_shape(source: TensorMeta, axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
 
 
 def plan_sum(plan: Plan, out: TensorMeta, source: TensorMeta, axes: Sequence[int]) -> None:
@@ -72,7 +71,7 @@ def plan_sum(plan: Plan, out: TensorMeta, source: TensorMeta, axes: Sequence[int
 
 
 def sum_slices(plan: Plan, out: TensorMeta, slices: TensorMeta) -> None:
-    """`slices` is (slices, out.numel). Each lies in memory as `out` does."""
+    """Sums the rows of `slices`, each of which lies in memory as `out` does."""
     _launch(plan, out, slices, [0], slices=1)
 
 
@@ -84,10 +83,10 @@ def _launch(
     slices: int,
     lanes: int | None = None,
 ) -> None:
-    (kept_shape,) = summed_shapes(source, axes)
-    summed_shape = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]
+    kept_shape = summed_shape(source, axes)
+    terms_shape = [size if axis in axes else 1 for axis, size in enumerate(source.shape)]
     outputs = math.prod(kept_shape)
-    terms = math.prod(summed_shape)
+    terms = math.prod(terms_shape)
     lanes = lanes or (1 if outputs >= _OUTPUTS_TO_FILL_A_GPU else _LANES)
     packed = parameters.pack(
         _FILE,
@@ -96,7 +95,7 @@ def _launch(
         terms=terms,
         terms_per_slice=cdiv(terms, slices),
         kept=strided_axes(kept_shape, source.strides),
-        summed=strided_axes(summed_shape, source.strides),
+        summed=strided_axes(terms_shape, source.strides),
     )
     plan.launch(
         SumKernel(source.dtype, out.dtype, lanes),
