@@ -34,7 +34,7 @@ def test_doctor(capsys):
     assert {"torch", "mps_ops", "python", "system"} == set(report["versions"])
     more_than_three = {
         **dict.fromkeys(("implicit GEMM", "MPP implicit GEMM", "depthwise", "fused loop"), 9),
-        **dict.fromkeys(("Winograd", "split-K", "copy"), 6),
+        **dict.fromkeys(("Winograd", "copy"), 6),
     }
     for family in report["families"]:
         assert family["name"] in printed.out

@@ -13,6 +13,7 @@ from toy_decoder import PREFIX_SUM, STORE, STORES, WIDTH, RowKernel, decode, sto
 import mps_ops
 from mps_ops import _C
 from mps_ops.codegen.program import Spread
+from mps_ops.compiler.ir import matmul
 from mps_ops.compiler.scheduling import groups
 from mps_ops.frontend.calls import Call, Ref
 from mps_ops.ops.operator import OPERATORS
@@ -91,7 +92,7 @@ def test_a_group_on_aten_does_not_cut_the_plan(products_on_stock, monkeypatch):
     def decline(*args, **kwargs):
         raise Unsupported("it is slower", Cause.MEASURED_FASTER)
 
-    monkeypatch.setattr(groups, "plan_gemm", decline)
+    monkeypatch.setattr(matmul, "plan_gemm", decline)
     function = lambda x, w: F.linear(x * 2, w[1:]).sum(-1)  # noqa: E731
     x, w, fused = fenced(3, 8), weights(9, 8), mps_ops.fuse(function)
     fused(x, w)

@@ -66,10 +66,10 @@ def test_split_k_in_every_role(layout):
     x, w = image(2, 48, 9, 8, layout=layout), kernel(48, 24, 3, 3, layout=layout)
     with override(replace(tiles.SMALL, splits=4)):
         ahead, back = check_conv("conv2d", x, w, fenced(48), fenced(9, 8), groups=2, padding=1)
-        assert "join" in names(ahead)
+        assert "split_k_reduce" in names(ahead)
         assert names(back).count("wide") == 2
         ahead, _ = check_conv("conv_transpose2d", x, w, fenced(24), backward=False, stride=2)
-        assert "join" in names(ahead)
+        assert "split_k_reduce" in names(ahead)
 
 
 class TestDepthwise:

@@ -39,7 +39,7 @@ def test_a_batch_and_a_preactivation():
     with override(replace(tiles.TINY, splits=2)), mps_ops.trace() as trace:
         assert_matches(torch.ops.mps_ops.matmul(x, other), exact(x) @ exact(other))
         torch.ops.mps_ops.linear(x, w, activation="tanh").sum().backward()
-    assert sum("join" in each.kernel for each in trace.launches) == 2
+    assert sum("split_k_reduce" in each.kernel for each in trace.launches) == 2
     assert_matches(x.grad, (1 - (exact(x) @ exact(w).t()).tanh() ** 2) @ exact(w))
 
 
