@@ -5,19 +5,17 @@ saves other tensors than the plain function does, so a cache that has filled in 
 that has come or gone, must not change which of the two runs.
 """
 
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from mps_ops.runtime import private_torch
 
-# For each checkpoint, and each function in it, the choices of its calls in order.
-_choices: weakref.WeakKeyDictionary[object, dict[object, list[Any]]] = weakref.WeakKeyDictionary()
-# For each recomputation, known by its hook, those that are still to come.
-_remaining: weakref.WeakKeyDictionary[object, dict[object, Iterator[Any]]] = (
-    weakref.WeakKeyDictionary()
-)
+# This holds each call's choice in order, by checkpoint and then by function.
+_choices: WeakKeyDictionary[object, dict[object, list[object]]] = WeakKeyDictionary()
+# This holds the choices that a recomputation has yet to repeat, by its pack hook.
+_remaining: WeakKeyDictionary[object, dict[object, Iterator[object]]] = WeakKeyDictionary()
 
 
 def earlier_choice(pack_hook: object, function: object) -> Any:

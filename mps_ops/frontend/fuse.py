@@ -1,9 +1,9 @@
-"""mps_ops.fuse, and the classes that make a module's own forward run fused."""
+"""Implements mps_ops.fuse, and the subclasses that run a module's forward fused."""
 
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,11 +12,11 @@ from mps_ops.compiler.lowering.rules import Options
 from mps_ops.frontend.recordings import Recordings
 from mps_ops.frontend.tracing.placeholders import is_tracing
 
-Fusable = TypeVar("Fusable", bound=Callable[..., Any])
+Fusable = TypeVar("Fusable", bound=Callable[..., object])
 
 _CONVERTED = Options(prefer_aten_until_tuned=True, save_matmuls=True, require_full_fusion=True)
 
-ORIGINAL_CLASSES: dict[type, type[torch.nn.Module]] = {}  # by the class that stands in for it
+ORIGINAL_CLASSES: dict[type, type[torch.nn.Module]] = {}  # keyed by the fused subclass
 _classes: dict[tuple[type, bool], type[torch.nn.Module]] = {}
 
 
@@ -34,11 +34,11 @@ def fuse(function: Fusable) -> Fusable:
         raise TypeError(f"fuse takes a function or a torch.nn.Module, not {function!r}")
     label = getattr(function, "__name__", "fuse")
     recordings = Recordings(label, Options())
-    # As a method, it has recordings for each module. Their guards keep no module alive.
+    # A fused method keeps recordings for each module. Their guards keep no module alive.
     by_module = WeakIdKeyDictionary()
 
     @functools.wraps(function)
-    def fused(*args: Any, **kwargs: Any) -> Any:
+    def fused(*args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling() or is_tracing():
             return function(*args, **kwargs)
         if not args or not isinstance(args[0], torch.nn.Module):
@@ -61,10 +61,10 @@ def fused_class(original: type[torch.nn.Module], *, is_converted: bool) -> type[
 
 
 def _new_class(original: type[torch.nn.Module], is_converted: bool) -> type[torch.nn.Module]:
-    """A subclass of the same name."""
+    """Returns a subclass with the same name, whose forward runs fused."""
     attribute = recordings_attribute(is_converted)
 
-    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: torch.nn.Module, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling() or is_tracing():
             return original.forward(self, *args, **kwargs)
         state = vars(self)
@@ -79,7 +79,7 @@ def _new_class(original: type[torch.nn.Module], is_converted: bool) -> type[torc
     forward.__code__ = forward.__code__.replace()
     functools.update_wrapper(forward, original.forward, updated=())
 
-    def reduce(self: torch.nn.Module, protocol: int) -> Any:
+    def reduce(self: torch.nn.Module, protocol: int) -> tuple[object, ...]:
         return new_fused_module, (original, is_converted), self.__getstate__()
 
     names: dict[str, object] = {
@@ -102,7 +102,7 @@ def _new_class(original: type[torch.nn.Module], is_converted: bool) -> type[torc
 
 @functools.cache
 def _forwarding_metaclass(base: type) -> type:
-    """With it, `type(self).calls += 1` reaches the user's class, and not only our subclass."""
+    """Returns a metaclass with which `type(self).calls += 1` updates the user's own class."""
 
     def set_attribute(cls: type, name: str, value: object) -> None:
         is_users = cls in ORIGINAL_CLASSES and name not in vars(cls)
@@ -112,7 +112,7 @@ def _forwarding_metaclass(base: type) -> type:
 
 
 def new_fused_module(original: type[torch.nn.Module], is_converted: bool) -> torch.nn.Module:
-    """Pickles name this, so its public path and its arguments must never change."""
+    """Returns an empty module to unpickle. Pickles rely on this public path and signature."""
     return object.__new__(fused_class(original, is_converted=is_converted))
 
 

@@ -1,4 +1,4 @@
-"""Calls a function through its recordings. It finds the right one, or makes it."""
+"""Calls a function by replaying the recording that matches, and traces it if none does."""
 
 import threading
 import weakref
@@ -19,6 +19,7 @@ from mps_ops.frontend.region import (
 )
 from mps_ops.frontend.tracing import allowlist, arguments, tracer
 from mps_ops.frontend.tracing.guards import Guards
+from mps_ops.frontend.tracing.proxy import Kwargs
 from mps_ops.frontend.tracing.recording import Inputs, Recording, record
 from mps_ops.runtime import private_torch, settings, tracing
 from mps_ops.runtime.bounded import Bounded
@@ -30,26 +31,26 @@ _SIMPLE = {*PLAIN_TENSORS, float, int, bool, str, type(None), dtype, device}
 
 _NO_SIGNATURE = "an argument has no strides, or no hash"
 
-Replay = Callable[[Sequence[Any]], Any]
+Replay = Callable[[Sequence[object]], object]
 _Reads = tuple[bool, bool]  # whether a trace has read sizes, and whether floats
 
 
 class _Entry(NamedTuple):
-    replay: Replay | str  # or why the function itself must run
+    replay: Replay | str  # a string says why the function must run eagerly
     context: object = None  # the arguments' layout, and the modes
     is_like: Callable[..., bool] | None = None  # quicker than a signature
 
 
 class _State:
-    """All that is known of the function for one state of Python."""
+    """Holds the recordings and replays that share one set of guards."""
 
     def __init__(self, guards: Guards) -> None:
         self.guards, self.check = guards, guards.compile()
-        self.entries: Bounded[Any, _Entry] = Bounded(SIGNATURES_KEPT)
-        self.recordings: Bounded[Any, Recording | str] = Bounded(SIGNATURES_KEPT)
+        self.entries: Bounded[object, _Entry] = Bounded(SIGNATURES_KEPT)
+        self.recordings: Bounded[object, Recording | str] = Bounded(SIGNATURES_KEPT)
         self._latest = _Entry("")
 
-    def find(self, form: object, values: Sequence[Any]) -> Replay | str | None:
+    def find(self, form: object, values: Sequence[object]) -> Replay | str | None:
         replay, context, is_like = self._latest
         if is_like and context == (form, ambient_modes()) and is_like(*values):
             return replay
@@ -60,25 +61,26 @@ class _State:
         self._latest = entry or self._latest
         return entry and entry.replay
 
-    def recording_for(self, form: object, values: Sequence[Any]) -> Recording | str | None:
+    def recording_for(self, form: object, values: Sequence[object]) -> Recording | str | None:
         keys = _recording_keys(form, values).values()
         return next((self.recordings[key] for key in keys if key in self.recordings), None)
 
-    def add(self, recording: Recording | str, form: object, values: Sequence[Any]) -> None:
+    def add(self, recording: Recording | str, form: object, values: Sequence[object]) -> None:
         if not isinstance(recording, str):
             self._make_room_for(recording)
         self.recordings.put(_recording_keys(form, values)[_reads_of(recording)], recording)
 
     def _make_room_for(self, recording: Recording) -> None:
-        """A function that builds a mask has a new one for each size."""
+        """Bounds the constants' memory, since a function may build a new mask for each size."""
         kept = [old for old in self.recordings.values() if not isinstance(old, str)]
-        sizes = {id(tensor): tensor.nbytes for r in (*kept, recording) for tensor in r.constants}
+        constants = (tensor for held in (*kept, recording) for tensor in held.constants)
+        sizes = {id(tensor): tensor.nbytes for tensor in constants}
         if sum(sizes.values()) > _CONSTANT_BYTES_KEPT:
             self.recordings.clear()
             self.entries.clear()
 
     def replay_of(
-        self, recording: Recording | str, form: object, values: Sequence[Any]
+        self, recording: Recording | str, form: object, values: Sequence[object]
     ) -> Replay | str:
         replay = recording if isinstance(recording, str) else _replay_of(recording, values)
         if isinstance(recording, str) or not recording.reads_floats:
@@ -89,32 +91,32 @@ class _State:
 
 
 class _Choice(NamedTuple):
-    """How one call runs."""
+    """Says how one call runs: by a replay, or eagerly for the given reason."""
 
     replay: Replay | str
     state: _State | None = None
-    tensors: tuple[Tensor, ...] = ()  # those that the state's guards fetched
+    tensors: tuple[Tensor, ...] = ()  # the tensors that the state's guards fetched
 
 
 class Recordings:
-    """Of one function, or of one module's forward. A copy, or a pickle, of this is None."""
+    """Caches the recordings of one function or forward. Copying or pickling it gives None."""
 
     def __init__(self, label: str, options: Options, owner: int = 0) -> None:
         self.owner = owner
         self._label, self._options = label, options
-        # By what the traces read of the arguments, which may decide what else they read.
+        # The key is what a trace read of the arguments, as that may decide what else it read.
         self._states: Bounded[object, list[_State]] = Bounded(SIGNATURES_KEPT)
         self._latest: _State | None = None
         self._failures_in_a_row = 0
         self._lock = threading.RLock()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
 
-    def call(self, roots: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`roots` is the function, and then its `self` if it has one.
+    def call(self, roots: tuple[Any, ...], args: tuple[object, ...], kwargs: Kwargs) -> object:
+        """Runs `roots[0]`, with `roots[1]` as its `self` if it has one.
 
-        Every call pays for each step up to the replay.
+        Everything up to the replay is on the hot path.
         """
         if private_torch.jit_is_tracing():
             return roots[0](*roots[1:], *args, **kwargs)
@@ -151,7 +153,7 @@ class Recordings:
         if (earlier := checkpointing.earlier_choice(hooks[0], self)) is not None:
             return _repeated(earlier[0], earlier[1], inputs) or self._choose(inputs)
         choice = self._choose(inputs)
-        # A computed tensor's graph may hold the checkpoint, which must not be kept alive by that.
+        # A non-leaf tensor's graph may hold the checkpoint, so a strong reference would leak it.
         held = [weakref.ref(tensor) if tensor.grad_fn else tensor for tensor in choice.tensors]
         checkpointing.note_choice(hooks[0], self, (choice._replace(tensors=()), held))
         return choice
@@ -177,7 +179,7 @@ class Recordings:
             return self._record(inputs, keys, states)
 
     def _try_first(self, state: _State) -> None:
-        """Guards that call a cached function must wait until the arguments are known to match."""
+        """Puts the state on the fast path, unless its guards make calls that need matching args."""
         self._latest = None if state.guards.makes_calls else state
 
     def _record(self, inputs: Inputs, keys: dict[_Reads, object], known: list[_State]) -> _Choice:
@@ -193,7 +195,7 @@ class Recordings:
         elif state is None and known:
             self._failures_in_a_row += 1
             if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
-                guards, tensors = Guards(), ()  # it breaks them at every call, as a counter does
+                guards, tensors = Guards(), ()  # Its guards fail at every call, so drop them.
         state = state or _State(guards)
         form, values = _form_of(inputs), inputs.leaves + tensors
         try:
@@ -213,7 +215,7 @@ def _reads_of(recording: Recording | str) -> _Reads:
     return recording.reads_sizes, recording.reads_floats
 
 
-def _inputs_of(roots: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+def _inputs_of(roots: tuple[object, ...], args: tuple[object, ...], kwargs: Kwargs) -> Inputs:
     places = [-1] * (len(roots) - 1)
     if not kwargs and _SIMPLE.issuperset(map(type, args)):
         return Inputs(args, None, roots, tuple(places))
@@ -262,12 +264,12 @@ def _repeated(
     return None
 
 
-def _key_of(form: object, values: Sequence[Any]) -> tuple[Any, ...]:
+def _key_of(form: object, values: Sequence[object]) -> tuple[object, ...]:
     return form, signature_of(values), _ties(values), *map(type, values)
 
 
-def _recording_keys(form: object, values: Sequence[Any]) -> dict[_Reads, object]:
-    """A recording serves other sizes, and other floats, unless the function read them."""
+def _recording_keys(form: object, values: Sequence[object]) -> dict[_Reads, object]:
+    """Returns a key for each way to specialize a recording: on sizes, floats, both or neither."""
     outline, sizes = (form, _outline(values)), _key_of(form, values)
     floats = tuple(repr(value) for value in values if type(value) is float)
     return {
@@ -277,8 +279,8 @@ def _recording_keys(form: object, values: Sequence[Any]) -> dict[_Reads, object]
     }
 
 
-def _ties(values: Sequence[Any]) -> tuple[tuple[int, int], ...]:
-    """Which of the tensors are one and the same. A trace cannot tell those apart."""
+def _ties(values: Sequence[object]) -> tuple[tuple[int, int], ...]:
+    """Returns the index pairs that hold the same tensor, which a trace treats as one input."""
     firsts: dict[int, int] = {}
     pairs = (
         (firsts.setdefault(id(value), i), i)
@@ -288,8 +290,8 @@ def _ties(values: Sequence[Any]) -> tuple[tuple[int, int], ...]:
     return tuple(pair for pair in pairs if pair[0] != pair[1])
 
 
-def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
-    """The signature less the sizes."""
+def _outline(values: Sequence[Any]) -> tuple[object, ...]:
+    """Returns the signature without sizes and strides."""
     described = [
         (type(value), value.dim(), value.dtype, value.device, value.requires_grad)
         if type(value) in PLAIN_TENSORS
@@ -299,13 +301,13 @@ def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
     return ambient_modes(), _ties(values), *described
 
 
-def _replay_of(recording: Recording, values: Sequence[Any]) -> Replay:
+def _replay_of(recording: Recording, values: Sequence[object]) -> Replay:
     constants, rebuild = recording.constants, recording.rebuild
     if not constants and not recording.changes_modes:
         run = recording.script.runner_for(values)
         return lambda values: rebuild(run(values))
 
-    def replay(values: Sequence[Any]) -> Any:
+    def replay(values: Sequence[object]) -> object:
         modes = tracer.modes()
         try:
             return rebuild(recording.script([*values, *constants]))

@@ -1,11 +1,10 @@
-"""Which of a call's arguments eager autograd is known to save for backward.
+"""Lists the arguments that eager autograd is known to save for backward.
 
 A program may change any other tensor in place before backward. So if a fused backward needs such a
 tensor, the forward keeps a copy. Leaving a call out of these lists is safe, and costs that copy.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -13,10 +12,10 @@ from mps_ops.compiler.ir.nodes import Node
 from mps_ops.runtime.tensor_meta import dense_strides
 
 _UNARY = {"gelu", "silu", "pow", "__pow__", "square"}
-# By the place of the weight among the arguments.
+# The value is the weight's index among the arguments.
 _NORMS = {"layer_norm": 2, "group_norm": 2, "rms_norm": 2, "batch_norm": 3}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv_transpose2d", "_conv_forward", "_conv_transposed"}
-# By the place of the first factor. Each factor is saved if the other needs a gradient.
+# The value is the first factor's index. Each factor is saved if the other requires grad.
 _PRODUCTS = {
     **dict.fromkeys(("linear", "_cautious_linear", "matmul", "__matmul__", "mm", "bmm"), 0),
     **dict.fromkeys(("mul", "__mul__", "__rmul__"), 0),
@@ -24,8 +23,10 @@ _PRODUCTS = {
 }
 
 
-def saved_by_eager(name: str, args: Sequence[Any], result: Any, live: set[Node]) -> list[Node]:
-    """`live` has the nodes that require a gradient."""
+def saved_by_eager(
+    name: str, args: Sequence[object], result: object, live: set[Node]
+) -> list[Node]:
+    """Returns the arguments that autograd saves. `live` holds the nodes that require grad."""
     found = []
     if name in _UNARY:
         found = [args[0]]
@@ -38,10 +39,10 @@ def saved_by_eager(name: str, args: Sequence[Any], result: Any, live: set[Node])
         found = [own for own, other in pairs if isinstance(other, Node) and other in live]
     if not isinstance(result, Node) or result not in live:
         return []
-    return [node for node in found if isinstance(node, Node) and _is_as_it_is(node, result.dtype)]
+    return [node for node in found if isinstance(node, Node) and _saved_as_is(node, result.dtype)]
 
 
-def _is_as_it_is(node: Node, dtype: torch.dtype) -> bool:
-    """Otherwise the operator may have saved a cast, or a contiguous copy."""
+def _saved_as_is(node: Node, dtype: torch.dtype) -> bool:
+    """Returns whether the operator saves the tensor itself, and not a cast or contiguous copy."""
     layouts = dense_strides(node.shape), dense_strides(node.shape, node.rank == 4)
     return node.dtype == dtype and (node.rank <= 2 or node.strides in layouts)

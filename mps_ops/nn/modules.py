@@ -1,4 +1,4 @@
-"""Each class keeps its parent's name and state, and changes how it computes."""
+"""Defines layers that keep their torch.nn parent's name and state, but run our kernels."""
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +15,13 @@ _cautious_linear = private_torch.fast_call(layer_linear)
 
 
 class Linear(torch.nn.Linear):
-    """torch.nn.Linear on our kernels."""
+    """Runs torch.nn.Linear on our kernels."""
 
-    __module__ = "mps_ops.nn"  # what pickles store, wherever this class may move
+    __module__ = "mps_ops.nn"  # Pickles store this path, so it must not follow the file.
 
     def forward(self, input: Tensor) -> Tensor:
         is_small = not heuristics.may_be_left_to_aten(min(self.in_features, self.out_features))
-        if is_small or torch.compiler.is_exporting():  # a saved program holds public names only
+        if is_small or torch.compiler.is_exporting():  # An exported program needs public ops.
             return functional.linear(input, self.weight, self.bias)
         return _cautious_linear(input, self.weight, self.bias, None, "none")
 
@@ -29,7 +29,7 @@ class Linear(torch.nn.Linear):
 def _convolve(
     layer: torch.nn.Conv1d | torch.nn.Conv2d, input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """In place of _conv_forward, so that a patch of that method still takes effect."""
+    """Serves as _conv_forward, so that a user's patch of that method still takes effect."""
     padding = layer.padding
     if layer.padding_mode != "zeros":
         input = F.pad(input, private_torch.padding_for_pad(layer), mode=layer.padding_mode)
@@ -41,21 +41,21 @@ def _convolve(
 
 
 class Conv1d(torch.nn.Conv1d):
-    """torch.nn.Conv1d on our kernels."""
+    """Runs torch.nn.Conv1d on our kernels."""
 
     __module__ = "mps_ops.nn"
     _conv_forward = _convolve
 
 
 class Conv2d(torch.nn.Conv2d, WeightLayout):
-    """torch.nn.Conv2d on our kernels."""
+    """Runs torch.nn.Conv2d on our kernels."""
 
     __module__ = "mps_ops.nn"
     _conv_forward = _convolve
 
 
 class ConvTranspose2d(torch.nn.ConvTranspose2d, WeightLayout):
-    """torch.nn.ConvTranspose2d on our kernels."""
+    """Runs torch.nn.ConvTranspose2d on our kernels."""
 
     __module__ = "mps_ops.nn"
 
@@ -73,7 +73,7 @@ class ConvTranspose2d(torch.nn.ConvTranspose2d, WeightLayout):
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """torch.nn.LayerNorm on our kernels."""
+    """Runs torch.nn.LayerNorm on our kernels."""
 
     __module__ = "mps_ops.nn"
 
@@ -82,7 +82,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """torch.nn.RMSNorm on our kernels."""
+    """Runs torch.nn.RMSNorm on our kernels."""
 
     __module__ = "mps_ops.nn"
 
@@ -91,7 +91,7 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class GroupNorm(torch.nn.GroupNorm):
-    """torch.nn.GroupNorm on our kernels."""
+    """Runs torch.nn.GroupNorm on our kernels."""
 
     __module__ = "mps_ops.nn"
 

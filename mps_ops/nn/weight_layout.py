@@ -66,7 +66,7 @@ def _watch_optimizers() -> None:
 
 
 def _match_state(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    """Gives older state a moved weight's layout, as a fused optimizer walks tensors by address."""
+    """Gives grads and state a moved weight's strides, since fused optimizers ignore strides."""
     groups = (group["params"] for group in optimizer.param_groups if group.get("fused"))
     moved = (weight for weights in groups for weight in weights if weight in _ever_moved)
     for weight in moved:

@@ -1,4 +1,4 @@
-"""What a traced function may use as it is. Everything else reaches it only through a proxy."""
+"""Lists what a traced function may use directly. It gets a proxy for everything else."""
 
 import builtins
 import collections
@@ -25,7 +25,7 @@ _IMMUTABLE_TYPES = {
     *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(torch.finfo, torch.iinfo, types.NotImplementedType),
 }
-# The tracer notes the modes that these set.
+# These are safe because the tracer records the modes that they set.
 _MODES = (
     torch.no_grad,
     torch.enable_grad,
@@ -49,13 +49,13 @@ _PURE = (
     *(collections.OrderedDict, functools.partial, functools.reduce),
     *(numpy.prod, numpy.float32, numpy.float64, *private_torch.ASSERTIONS),
     *(torch.Tensor, torch.nn.Parameter, *_IMMUTABLE_TYPES, *_MODES),
-    # What these return is the same whenever a trace is replayed.
+    # These return the same value at every replay of a trace.
     *(torch.is_grad_enabled, torch.get_default_dtype, is_tracing),
     *(torch.jit.is_scripting, torch.jit.is_tracing),  # type: ignore[attr-defined]
     *(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting),
 )
 _PURE_IDS = set(map(id, _PURE))
-# Their functions do nothing but call operators, which the tracer sees.
+# These modules' functions only call operators, which the tracer sees.
 _OPERATOR_MODULES = {
     "torch.functional",
     "torch.nn.functional",
@@ -63,6 +63,7 @@ _OPERATOR_MODULES = {
     "mps_ops.nn.modules",
 }
 _QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype, logging.getLogger)
+_CACHED_FUNCTION = type(functools.cache(len))
 _LOG_LEVELS = "debug", "info", "warning", "error"
 _MESSAGES = (
     print,
@@ -84,7 +85,7 @@ def is_immutable(value: Any) -> bool:
 
 
 def is_tuple_type(kind: type) -> bool:
-    """Named tuples count, unless they have methods, which would run unseen."""
+    """Returns whether it is tuple, or a named tuple with no methods that could run untraced."""
     is_named = hasattr(kind, "_fields") or hasattr(kind, "n_fields")
     return kind is tuple or (issubclass(kind, tuple) and is_named and _adds_no_code(kind))
 
@@ -100,14 +101,14 @@ def _adds_no_code(kind: type) -> bool:
 
 
 def _module_of(function: object) -> str:
-    """Unlike __module__, functools.wraps does not copy this. It is empty for all but functions."""
+    """Returns the defining module's name, even under functools.wraps; empty for a non-function."""
     if not isinstance(function, types.FunctionType):
         return ""
     return str(function.__globals__.get("__name__", "?"))
 
 
-def is_pure(value: Any) -> bool:
-    """Whether using it has no effect, and reads no state, that the tracer does not see."""
+def is_pure(value: object) -> bool:
+    """Returns whether the tracer sees every effect of using the value, and all that it reads."""
     if id(value) in _PURE_IDS or type(value) in _MODES or type(value) is numpy.ufunc:
         return True
     if isinstance(value, type):
@@ -116,11 +117,8 @@ def is_pure(value: Any) -> bool:
 
 
 def is_query(function: object) -> bool:
-    """Whether a guard can stand for a call of it, by making that call again."""
+    """Returns whether a guard can check the function's result by calling it again."""
     return type(function) is _CACHED_FUNCTION or any(function is query for query in _QUERIES)
-
-
-_CACHED_FUNCTION = type(functools.cache(len))
 
 
 def is_message(function: object) -> bool:

@@ -1,4 +1,4 @@
-"""Takes the containers in a function's arguments or result apart, and puts them together again."""
+"""Flattens and unflattens the containers in a function's arguments or result, like a pytree."""
 
 import collections
 from collections.abc import Iterable, Iterator
@@ -6,17 +6,17 @@ from typing import Any
 
 from mps_ops.frontend.tracing import allowlist
 
-# None for a leaf; or a container's type, its keys if it has any, and its items' layouts.
-Layout = tuple[type, tuple[Any, ...] | None, tuple["Layout", ...]] | None
+# A leaf's layout is None. A container's is its type, its keys if any, and its items' layouts.
+Layout = tuple[type, tuple[object, ...] | None, tuple["Layout", ...]] | None
 
 
-def flatten(tree: object) -> tuple[list[Any], Layout]:
-    """Opens only plain containers. A class of the user's would not survive the round trip."""
-    leaves: list[Any] = []
+def flatten(tree: object) -> tuple[list[object], Layout]:
+    """Returns the leaves and the layout. A user's container is a leaf, as we cannot rebuild it."""
+    leaves: list[object] = []
     return leaves, _layout_of(tree, leaves)
 
 
-def _layout_of(tree: Any, leaves: list[Any]) -> Layout:
+def _layout_of(tree: Any, leaves: list[object]) -> Layout:
     kind = type(tree)
     if kind in (dict, collections.OrderedDict) and all(map(allowlist.is_immutable, tree)):
         return kind, tuple(tree), tuple([_layout_of(item, leaves) for item in tree.values()])
@@ -34,11 +34,11 @@ def mutable_containers(tree: Any) -> Iterator[object]:
             yield from mutable_containers(item)
 
 
-def unflatten(leaves: Iterable[Any], layout: Layout) -> Any:
+def unflatten(leaves: Iterable[object], layout: Layout) -> Any:
     return _filled(layout, iter(leaves))
 
 
-def _filled(layout: Layout, leaves: Iterator[Any]) -> Any:
+def _filled(layout: Layout, leaves: Iterator[object]) -> object:
     if layout is None:
         return next(leaves)
     kind, keys, parts = layout
@@ -46,5 +46,5 @@ def _filled(layout: Layout, leaves: Iterator[Any]) -> Any:
     return sequence_of(kind, items) if keys is None else kind(zip(keys, items, strict=True))
 
 
-def sequence_of(kind: type, items: list[Any]) -> Any:
+def sequence_of(kind: type, items: list[object]) -> object:
     return kind(*items) if hasattr(kind, "_make") else kind(items)

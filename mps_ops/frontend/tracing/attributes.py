@@ -1,16 +1,16 @@
-"""Python's rules for looking up an attribute, on a proxy, with a guard on each step."""
+"""Looks up a proxy's attributes by Python's rules, and guards each step."""
 
 import enum
 import functools
 import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from mps_ops.frontend.tracing import allowlist
-from mps_ops.frontend.tracing.guards import MISSING, Source
+from mps_ops.frontend.tracing.guards import MISSING
 from mps_ops.frontend.tracing.placeholders import Untraceable
 from mps_ops.frontend.tracing.proxy import Proxy, Referent, World, is_proxy, referent_of
 from mps_ops.runtime import private_torch
@@ -24,21 +24,21 @@ _USUAL_SETTERS = {id(object.__setattr__), id(types.SimpleNamespace.__setattr__)}
 _PROPERTIES = property, types.DynamicClassAttribute, type(vars(enum.Enum)["value"])
 _SLOTS = types.MemberDescriptorType, type(Referent.value)  # the latter is a named tuple's field
 _NAMES = "__name__", "__qualname__", "__module__"
-_BY_IDENTITY: dict[int, Any] = {
+_BY_IDENTITY: dict[int, Callable[..., object]] = {
     id(object.__eq__): lambda proxy, other: proxy is other or NotImplemented,
     id(object.__ne__): lambda proxy, other: not proxy == other,  # noqa: SIM201
     id(object.__hash__): id,
 }
 
 
-def read(world: World, proxy: Proxy, name: str) -> Any:
+def read(world: World, proxy: Proxy, name: str) -> object:
     value = referent_of(proxy).value
     if name == "__class__":
         return world.wrap_constant(type(value))
     if isinstance(value, type):
         return _of_class(world, proxy, name)
     if isinstance(value, private_torch.OPERATOR_NAMESPACES):
-        return _as_it_is(world, proxy, name)
+        return _plain_getattr(world, proxy, name)
     try:
         return special_method(world, proxy, "__getattribute__")(name)
     except AttributeError:
@@ -50,7 +50,7 @@ def read(world: World, proxy: Proxy, name: str) -> Any:
 
 
 def write(world: World, proxy: Proxy, name: str, new: object) -> None:
-    """Writes to a copy of the object's __dict__. A module's own __setattr__ does more than that."""
+    """Writes to a copy of the object's __dict__. A custom __setattr__ is untraceable."""
     value, source = referent_of(proxy)
     setter, member = (find(world, type(value).__mro__, key).value for key in ("__setattr__", name))
     if not world.allows_effects or id(setter) not in _USUAL_SETTERS or _is_data_descriptor(member):
@@ -58,12 +58,13 @@ def write(world: World, proxy: Proxy, name: str, new: object) -> None:
     world.wrap(vars(value), f"{source}.__dict__")[name] = new
 
 
-def special_method(world: World, proxy: Proxy, name: str) -> Any:
-    """Looks in the class alone, as Python does for an operator."""
+def special_method(world: World, proxy: Proxy, name: str) -> Callable[..., object]:
+    """Returns the bound method. It looks only in the class, as Python does for an operator."""
     kind = type(referent_of(proxy).value)
     member = find(world, kind.__mro__, name)
     if member.value is not MISSING:
-        return bind(world, member, proxy)
+        method: Callable[..., object] = bind(world, member, proxy)
+        return method
     if name != "__bool__":
         raise Untraceable(f"it needs {name}, which a {kind.__name__} lacks")
     has_length = find(world, kind.__mro__, "__len__").value is not MISSING
@@ -88,7 +89,7 @@ def find(world: World, classes: Sequence[type], name: str) -> Referent:
 
 
 def bind(world: World, member: Referent, proxy: Proxy, *, is_class: bool = False) -> Any:
-    """Returns what a member of the class gives for this instance, or for the class itself."""
+    """Applies the descriptor protocol to a class's member, for an instance or for the class."""
     value, source = member
     kind = type(value)
     if not is_class and (native := _native_method(world, value)):
@@ -107,13 +108,13 @@ def bind(world: World, member: Referent, proxy: Proxy, *, is_class: bool = False
     if kind in _PROPERTIES and not is_class:
         return world.wrap(value.fget, f"{source}.fget")(proxy)
     if kind in _SLOTS and not is_class:
-        return _slot(world, referent_of(proxy), value, source)
+        return _slot(world, referent_of(proxy), Referent(value, source))
     name = getattr(value, "__qualname__", kind.__name__)
     raise Untraceable(f"it uses {name}, which is not known to be pure")
 
 
-def _native_method(world: World, member: object) -> Any:
-    """Returns our own version of a method that is written in C, or that reads too much."""
+def _native_method(world: World, member: object) -> Callable[..., object] | None:
+    """Returns our own version of a method that is written in C, or would add too many guards."""
     if id(member) in _USUAL_LOOKUPS:
         return functools.partial(_of_instance, world)
     if member is torch.nn.Module.__getattr__:
@@ -125,8 +126,10 @@ def _native_method(world: World, member: object) -> Any:
     return _BY_IDENTITY.get(id(member))
 
 
-def _of_dict(world: World, has_default: bool, proxy: Proxy, key: str, default: Any = None) -> Any:
-    """Reads an item of a subclass of dict, as many configs are."""
+def _of_dict(
+    world: World, has_default: bool, proxy: Proxy, key: str, default: object = None
+) -> object:
+    """Reads an item of a dict subclass, such as a model's config."""
     table, source = referent_of(proxy)
     if allowlist.is_immutable(key):
         source = f"dict.get({source}, {world.guards.value(key)}, MISSING)"
@@ -145,7 +148,7 @@ def _namespace(world: World, owner: Referent) -> Referent | None:
         table = object.__getattribute__(owner.value, "__dict__")
     except AttributeError:
         return None
-    if type(owner.value) is types.ModuleType:  # whose __dict__ cannot be replaced
+    if type(owner.value) is types.ModuleType:  # Its __dict__ cannot be replaced.
         return Referent(table, world.guards.constant(table))
     is_usual = id(type(owner.value).__getattribute__) in _USUAL_LOOKUPS
     unusual = f"object.__getattribute__({owner.source}, '__dict__')"
@@ -153,7 +156,7 @@ def _namespace(world: World, owner: Referent) -> Referent | None:
     return Referent(table, world.guards.require_type(source, type(table)))
 
 
-def _of_instance(world: World, proxy: Proxy, name: str) -> Any:
+def _of_instance(world: World, proxy: Proxy, name: str) -> object:
     owner = referent_of(proxy)
     namespace = _namespace(world, owner)
     if name == "__dict__" and namespace:
@@ -162,19 +165,15 @@ def _of_instance(world: World, proxy: Proxy, name: str) -> Any:
     if namespace and not _is_data_descriptor(member.value):
         found = world.item(*namespace, name)
         if found is not MISSING:
-            _require_no_descriptor(world, member)
+            if member.value is not MISSING:  # It must not become a data descriptor.
+                world.guards.require_type(member.source, type(member.value))
             return found
     if member.value is MISSING:
         raise AttributeError(name)
     return bind(world, member, proxy)
 
 
-def _require_no_descriptor(world: World, shadowed: Referent) -> None:
-    if shadowed.value is not MISSING:
-        world.guards.require_type(shadowed.source, type(shadowed.value))
-
-
-def _as_it_is(world: World, proxy: Proxy, name: str) -> Any:
+def _plain_getattr(world: World, proxy: Proxy, name: str) -> object:
     """Reads an attribute whose lookup is known to be pure."""
     value, source = referent_of(proxy)
     found = getattr(value, name, MISSING)
@@ -184,25 +183,26 @@ def _as_it_is(world: World, proxy: Proxy, name: str) -> Any:
     return wrapped
 
 
-def _of_class(world: World, proxy: Proxy, name: str) -> Any:
+def _of_class(world: World, proxy: Proxy, name: str) -> object:
     kind = referent_of(proxy).value
     if name in _NAMES or (isinstance(kind, enum.EnumMeta) and name in kind.__members__):
-        return _as_it_is(world, proxy, name)
+        return _plain_getattr(world, proxy, name)
     if issubclass(kind, torch.autograd.Function):
         raise Untraceable("it calls an autograd.Function")
     member = find(world, kind.__mro__, name)
     metaclass: Any = type(kind)
-    has_a_say = metaclass.__getattribute__ is not type.__getattribute__ or (
+    metaclass_intervenes = metaclass.__getattribute__ is not type.__getattribute__ or (
         _is_data_descriptor(find(world, metaclass.__mro__, name).value)
     )
-    if member.value is MISSING or has_a_say:
+    if member.value is MISSING or metaclass_intervenes:
         raise Untraceable(f"it asks the class {kind.__name__} for {name}")
     if id(member.value) in _USUAL_LOOKUPS:
         return _native_method(world, member.value)
     return bind(world, member, proxy, is_class=True)
 
 
-def _slot(world: World, owner: Referent, slot: Any, source: Source) -> Any:
+def _slot(world: World, owner: Referent, member: Referent) -> object:
+    slot, source = member
     try:
         value = slot.__get__(owner.value)
     except AttributeError:
@@ -222,8 +222,8 @@ def _table(world: World, module: Proxy, name: str) -> Referent:
     return Referent(namespace.value[name], f"{namespace.source}[{world.guards.value(name)}]")
 
 
-def _of_module(world: World, module: Proxy, name: str) -> Any:
-    """nn.Module.__getattr__, which would otherwise put a guard on all that the module has."""
+def _of_module(world: World, module: Proxy, name: str) -> object:
+    """Replaces nn.Module.__getattr__, which would guard every member of the module if traced."""
     for table_name in private_torch.MEMBER_TABLES:
         table, source = _table(world, module, table_name)
         if type(table) is not dict:
@@ -234,8 +234,8 @@ def _of_module(world: World, module: Proxy, name: str) -> Any:
     raise AttributeError(name)
 
 
-def _call_module(world: World, module: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-    """nn.Module.__call__, for a module that does nothing but its forward."""
+def _call_module(world: World, module: Proxy, /, *args: object, **kwargs: object) -> object:
+    """Replaces nn.Module.__call__. The module must have no hooks, and must not be compiled."""
     name = type(referent_of(module).value).__name__
     tables = [_table(world, module, table) for table in private_torch.HOOK_TABLES]
     everywhere = world.guards.constant(private_torch.GLOBAL_HOOKS)
@@ -250,7 +250,6 @@ def _call_module(world: World, module: Proxy, /, *args: Any, **kwargs: Any) -> A
     is_usual = type(inner) is types.MethodType and is_proxy(inner.__func__)
     if compiled is not None or not is_usual:
         raise Untraceable(f"its {name} is compiled, or has a __call__ of its own")
-    function: Any = inner.__func__
-    if referent_of(function).value is not private_torch.module_inner_call:
+    if referent_of(inner.__func__).value is not private_torch.module_inner_call:
         raise Untraceable(f"its {name} has a __call__ of its own")
     return module.forward(*args, **kwargs)

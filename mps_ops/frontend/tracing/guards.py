@@ -1,4 +1,4 @@
-"""Guards: the conditions on Python's state under which a trace may be replayed.
+"""Builds the guards: the conditions on Python's state under which a trace may be replayed.
 
 A source is the text of an expression that reads a value, starting from the call's own objects. So
 the guards keep no model alive. Names and values are bound as constants, and never enter the text.
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 Source = str
-# Takes the call's objects. Returns the tensors that the trace read, or None if a guard fails.
+# A check takes the call's objects, and returns the tensors that the trace read, or None on failure.
 Check = Callable[[Sequence[object]], tuple[Tensor, ...] | None]
 
 MISSING = object()
@@ -29,13 +29,13 @@ def is_same(found: object, expected: object) -> bool:
 
 class Guards:
     def __init__(self) -> None:
-        self.makes_calls = False  # with arguments that may follow from those of the traced call
-        self._lines: dict[Source, str] = {}  # by what each reads
+        self.makes_calls = False  # whether a guard calls a function with arguments
+        self._lines: dict[Source, str] = {}  # keyed by the source that the line reads
         self._constants: list[object] = []
         self._constant_names: dict[int, str] = {}
         self._variables: dict[Source, str] = {}
         self._by_value: set[str] = set()  # the constants that need only be equal
-        self._classes: dict[str, type] = {}  # by the name of the view of each one's members
+        self._classes: dict[str, type] = {}  # keyed by the name that members_of gives
         self._tensors: list[str] = []
         self._distinct: dict[int, list[str]] = defaultdict(list)
 
@@ -46,7 +46,7 @@ class Guards:
         return self._constant_names[id(value)]
 
     def value(self, value: object) -> Source:
-        """Binds an immutable value, for which an equal one would do as well."""
+        """Binds an immutable constant, which `is_like` compares by value and not by identity."""
         name = self.constant(value)
         self._by_value.add(name)
         return name
@@ -60,7 +60,7 @@ class Guards:
         self._lines.setdefault(source, f"if not ({source}{condition}): return None")
 
     def require_identity(self, source: Source, value: object) -> Source:
-        """Returns a cheaper source for the value."""
+        """Guards the value's identity, and returns a cheaper source for it."""
         name = self.constant(value)
         if source != name:
             self.require(source, f" is {name}")
@@ -72,7 +72,7 @@ class Guards:
         self._lines.setdefault(source, f"if {test}: return None")
 
     def require_type(self, source: Source, kind: type) -> Source:
-        """Returns a variable that holds the object."""
+        """Guards the object's type, and returns a variable that holds the object."""
         if source not in self._variables:
             name = self._variables[source] = f"v{len(self._variables)}"
             test = f"type({name} := {source}) is not {self.constant(kind)}"
@@ -80,7 +80,7 @@ class Guards:
         return self._variables[source]
 
     def require_distinct(self, variable: Source, group: object) -> None:
-        """Keeps apart the objects of one group, since the function may compare them with `is`."""
+        """Guards that a group's objects stay distinct, as the function may test them with `is`."""
         self._distinct[id(group)].append(variable)
 
     def require_alias(self, source: Source, other: Source) -> None:
@@ -104,7 +104,7 @@ class Guards:
         )
 
     def compile(self) -> Check:
-        """Every call pays for the check, and straight-line code is the cheapest form of it."""
+        """Returns the check as straight-line code, because it runs at every call."""
         lines = [
             "def check(roots):",
             "  try:",

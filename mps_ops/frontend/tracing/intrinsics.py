@@ -1,9 +1,9 @@
-"""The builtins that could tell a proxy from its object, as a traced function sees them."""
+"""Replaces the builtins with which a traced function could tell a proxy from its object."""
 
 import functools
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ import torch
 from mps_ops.frontend.tracing import allowlist, attributes
 from mps_ops.frontend.tracing.guards import MISSING
 from mps_ops.frontend.tracing.placeholders import Placeholder, Untraceable, is_number, state_of
-from mps_ops.frontend.tracing.proxy import Proxy, World, is_proxy, referent_of
+from mps_ops.frontend.tracing.proxy import Args, Kwargs, Proxy, World, is_proxy, referent_of
 from mps_ops.frontend.tracing.side_effects import Counter
 
 
-def builtins_for(world: World) -> dict[str, Any]:
-    """Returns those that Python calls by itself, or that need their caller's frame."""
+def builtins_for(world: World) -> dict[str, object]:
+    """Returns the builtins that Python calls implicitly, or that need their caller's frame."""
 
-    def new_super(*args: Any) -> "_Super":
+    def new_super(*args: Proxy) -> "_Super":
         frame = sys._getframe(1)
         names = "__class__", frame.f_code.co_varnames[0]
         return _Super(world, *(args or (frame.f_locals[name] for name in names)))
@@ -26,16 +26,14 @@ def builtins_for(world: World) -> dict[str, Any]:
     return {"super": new_super, "__import__": functools.partial(_import, world)}
 
 
-def handler_for(function: object) -> Callable[..., Any] | None:
+def handler_for(function: object) -> Callable[..., object] | None:
     return _HANDLERS.get(id(function))
 
 
-def queue_message(
-    world: World, function: Proxy, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> None:
-    """Holds back a print or a log line until the trace has succeeded, lest it appear twice."""
+def queue_message(world: World, send: Callable[..., object], args: Args, kwargs: Kwargs) -> None:
+    """Defers a print or a log line until the trace succeeds, so that it appears only once."""
 
-    def real(value: Any) -> Any:
+    def real(value: object) -> object:
         if is_proxy(value):
             return referent_of(value).value
         if is_number(value):
@@ -44,14 +42,14 @@ def queue_message(
         return value if is_kept else str(value)
 
     named = {name: real(value) for name, value in kwargs.items()}
-    world.effects.add_message(functools.partial(real(function), *map(real, args), **named))
+    world.effects.add_message(functools.partial(send, *map(real, args), **named))
 
 
 class _Super:
     def __init__(self, world: World, start: Proxy, instance: Proxy) -> None:
         self.parts = world, referent_of(start).value, instance
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         world, start, instance = object.__getattribute__(self, "parts")
         classes = type(referent_of(instance).value).__mro__
         member = attributes.find(world, classes[classes.index(start) + 1 :], name)
@@ -60,14 +58,16 @@ class _Super:
         return attributes.bind(world, member, instance)
 
 
-def _import(world: World, name: str, scope: Any, local: Any, names: Any, level: int) -> Any:
+def _import(
+    world: World, name: str, scope: object, local: object, names: object, level: int
+) -> object:
     if level or name not in sys.modules:
         raise Untraceable(f"it imports {name}")
     module = name if names else name.partition(".")[0]
     return world.item(sys.modules, world.guards.constant(sys.modules), module)
 
 
-def _real_type(value: Any) -> type:
+def _real_type(value: object) -> type:
     if type(value) is Counter:
         raise Untraceable("it reads its counter")
     if is_proxy(value):
@@ -77,10 +77,10 @@ def _real_type(value: Any) -> type:
     return float if is_number(value) else type(value)
 
 
-def _real_classes(classes: Any) -> Any:
+def _real_classes(classes: object) -> Any:
     if type(classes) is tuple:
         return tuple(map(_real_classes, classes))
-    real = referent_of(classes).value if is_proxy(classes) else classes
+    real = _unwrapped(classes)
     check = type(real).__instancecheck__ if isinstance(real, type) else None
     is_custom = isinstance(check, types.FunctionType) and check.__module__ != "abc"
     if is_custom and real is not torch.nn.Parameter:
@@ -88,13 +88,13 @@ def _real_classes(classes: Any) -> Any:
     return real
 
 
-def _is_callable(world: World, value: Any) -> bool:
-    return callable(referent_of(value).value if is_proxy(value) else value)
+def _unwrapped(value: object) -> Any:
+    return referent_of(value).value if is_proxy(value) else value
 
 
-_HANDLERS: dict[int, Callable[..., Any]] = {
+_HANDLERS: dict[int, Callable[..., object]] = {
     id(type): lambda world, value: world.wrap_constant(_real_type(value)),
     id(isinstance): lambda world, value, kinds: issubclass(_real_type(value), _real_classes(kinds)),
     id(issubclass): lambda world, *kinds: issubclass(*_real_classes(kinds)),
-    id(callable): _is_callable,
+    id(callable): lambda world, value: callable(_unwrapped(value)),
 }

@@ -1,18 +1,20 @@
-"""What a function is given while it is traced, in place of its tensors and floats."""
+"""Defines the placeholders that a traced function gets in place of its tensors and floats."""
 
 import operator
 import threading
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeGuard
 
 import torch
 
 from mps_ops.frontend.calls import Ref
+from mps_ops.frontend.tracing.guards import MISSING
 from mps_ops.runtime import private_torch
 
 if TYPE_CHECKING:
+    from mps_ops.compiler.ir.nodes import Node
     from mps_ops.frontend.tracing.tracer import Tracer
 
 KEPT_FROM_A_TRACE = (
@@ -28,7 +30,7 @@ def is_tracing() -> bool:
 
 
 class Untraceable(BaseException):
-    """The whole function must run as ATen. No Exception, lest the function catch it."""
+    """Sends the whole function to ATen. It is a BaseException, so `except Exception` misses it."""
 
 
 class DependsOnData(RuntimeError):
@@ -41,12 +43,12 @@ class DependsOnData(RuntimeError):
 
 @dataclass
 class Traced:
-    """What the tracer knows of a placeholder. Its own attributes are the function's to use."""
+    """Holds the tracer's data on a placeholder, apart from the attributes that user code sees."""
 
     tracer: "Tracer"
     ref: Ref
-    kind: type  # of the value that it stands for
-    value: float | None = None  # a float's, unless it came from a tensor
+    kind: type  # the type of the real value
+    value: float | None = None  # a float's value; None if it came from a tensor
 
 
 def state_of(placeholder: object) -> Traced:
@@ -55,13 +57,13 @@ def state_of(placeholder: object) -> Traced:
 
 
 class Placeholder(torch.Tensor):
-    """It has a shape, strides, a dtype and a device, but no values."""
+    """Stands in for a tensor. It has a shape, strides, a dtype and a device, but no data."""
 
     __torch_function__ = private_torch.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def like(
-        cls, model: Any, state: Traced, device: torch.device, requires_grad: bool
+        cls, model: "torch.Tensor | Node", state: Traced, device: torch.device, requires_grad: bool
     ) -> "Placeholder":
         strides = model.stride() if isinstance(model, torch.Tensor) else model.strides
         made: Placeholder = private_torch.tensor_without_data(
@@ -76,10 +78,10 @@ class Placeholder(torch.Tensor):
         object.__setattr__(made, "state", state)
         return made
 
-    def __getattribute__(self, name: str) -> Any:
-        """A real tensor may have attributes of its own, and anyone may add a method to Tensor."""
-        member = getattr(torch.Tensor, name, _MISSING)
-        is_foreign = member is _MISSING or name == "__dict__" or _is_patched(member)
+    def __getattribute__(self, name: str) -> object:
+        """Stops the trace at an instance attribute, or at a method patched onto Tensor."""
+        member = getattr(torch.Tensor, name, MISSING)
+        is_foreign = member is MISSING or name == "__dict__" or _is_patched(member)
         if is_foreign and is_tracing():
             raise Untraceable(f"it reads a tensor's .{name}")
         return object.__getattribute__(self, name)
@@ -88,13 +90,10 @@ class Placeholder(torch.Tensor):
         raise Untraceable(f"it sets a tensor's .{name}")
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, *args: Any, **kwargs: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, function: object, *args: object, **kwargs: object) -> NoReturn:  # type: ignore[override]
         if is_tracing():
             raise Untraceable(f"it reaches {function} in a way that cannot be recorded")
         raise RuntimeError(KEPT_FROM_A_TRACE)
-
-
-_MISSING = object()
 
 
 def _is_patched(member: object) -> bool:
@@ -105,7 +104,7 @@ def _is_patched(member: object) -> bool:
 
 
 class Number:
-    """A float that may differ in the next call. If its value is read, the trace is tied to it."""
+    """Stands in for a float that may vary by call. Reading its value specializes the trace."""
 
     def __init__(self, state: Traced) -> None:
         self.state = state
@@ -113,10 +112,8 @@ class Number:
     __class__ = property(lambda self: float)
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """It lets torch's argument parsers take one. The tracer, which is a mode, comes first."""
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        """Makes PyTorch's argument parser accept a Number. In a trace, the mode runs instead."""
         raise RuntimeError(KEPT_FROM_A_TRACE)
 
     def __float__(self) -> float:
@@ -125,19 +122,21 @@ class Number:
         self.state.tracer.reads_floats = True
         return self.state.value
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if not hasattr(float, name):
             raise AttributeError(name)
         return getattr(self.__float__(), name)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[Number]:
     return type(value) is Number
 
 
-def _arithmetic(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Number, *others: Any) -> Any:
-        if not all(isinstance(each, int | float) for each in others):
+def _arithmetic(
+    function: Callable[..., object], is_reflected: bool = False
+) -> Callable[..., object]:
+    def method(self: Number, *others: object) -> object:
+        if not all(isinstance(other, int | float) for other in others):
             return NotImplemented
         operands = (*others, self) if is_reflected else (self, *others)
         return self.state.tracer.calculate(function, operands)
@@ -145,12 +144,12 @@ def _arithmetic(function: Callable[..., Any], is_reflected: bool = False) -> Cal
     return method
 
 
-def _by_value(name: str) -> Callable[..., Any]:
-    def method(self: Number, *others: Any) -> Any:
-        if any(isinstance(each, torch.Tensor) for each in others):
+def _by_value(name: str) -> Callable[..., object]:
+    def method(self: Number, *others: object) -> object:
+        if any(isinstance(other, torch.Tensor) for other in others):
             return NotImplemented
         return getattr(self.__float__(), name)(
-            *(each.__float__() if is_number(each) else each for each in others)
+            *(other.__float__() if is_number(other) else other for other in others)
         )
 
     return method
@@ -161,7 +160,6 @@ for _name in "add", "sub", "mul", "truediv", "floordiv", "mod", "pow":
     setattr(Number, f"__r{_name}__", _arithmetic(getattr(operator, _name), is_reflected=True))
 for _name in "neg", "pos", "abs":
     setattr(Number, f"__{_name}__", _arithmetic(getattr(operator, _name)))
-for (
-    _name
-) in "eq ne lt le gt ge bool int hash round trunc floor ceil format repr str divmod".split():
+_READS_VALUE = "eq ne lt le gt ge bool int hash round trunc floor ceil format repr str divmod"
+for _name in _READS_VALUE.split():
     setattr(Number, f"__{_name}__", _by_value(f"__{_name}__"))

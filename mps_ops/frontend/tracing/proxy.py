@@ -1,13 +1,16 @@
-"""What a traced function holds in place of an object that is not known to be safe."""
+"""Defines the proxy that a traced function gets for an object that is not known to be safe."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
 
 from mps_ops.frontend.tracing.guards import Guards, Source
 from mps_ops.frontend.tracing.placeholders import Untraceable
 
 if TYPE_CHECKING:
     from mps_ops.frontend.tracing.side_effects import SideEffects
+
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
 
 
 class Referent(NamedTuple):
@@ -16,24 +19,24 @@ class Referent(NamedTuple):
 
 
 class World(Protocol):
-    """The sandbox, as its proxies and their helpers see it."""
+    """Declares the part of the sandbox that proxies and their helpers use."""
 
     guards: Guards
     effects: "SideEffects"
     referents: list[Referent]
     allows_effects: bool
 
-    def wrap(self, value: Any, source: Source) -> Any: ...
-    def wrap_constant(self, value: object) -> Any: ...
-    def item(self, table: Any, source: Source, key: str) -> Any: ...
-    def attribute(self, proxy: "Proxy", name: str) -> Any: ...
+    def wrap(self, value: object, source: Source) -> Any: ...
+    def wrap_constant(self, value: object) -> object: ...
+    def item(self, table: Mapping[str, object], source: Source, key: str) -> object: ...
+    def attribute(self, proxy: "Proxy", name: str) -> object: ...
     def set_attribute(self, proxy: "Proxy", name: str, value: object) -> None: ...
-    def special_method(self, proxy: "Proxy", name: str) -> Any: ...
-    def call(self, proxy: "Proxy", args: Any, kwargs: Any) -> Any: ...
+    def special_method(self, proxy: "Proxy", name: str) -> Callable[..., object]: ...
+    def call(self, proxy: "Proxy", args: Args, kwargs: Kwargs) -> object: ...
 
 
 class Proxy:
-    """An operator that this class lacks raises TypeError, which ends the trace as well."""
+    """Forwards each use to the sandbox. Other operators raise TypeError, which ends the trace."""
 
     __slots__ = ("_place",)
 
@@ -57,11 +60,11 @@ class Proxy:
 
     __ror__ = __or__
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return _world_of(self).call(self, args, kwargs)
 
 
-def is_proxy(value: object) -> bool:
+def is_proxy(value: object) -> TypeGuard[Proxy]:
     return type(value) is Proxy
 
 
@@ -76,7 +79,7 @@ def _world_of(proxy: Proxy) -> World:
     return world
 
 
-def _forwarded(name: str) -> Callable[..., Any]:
+def _forwarded(name: str) -> Callable[..., object]:
     return lambda self, *args: _world_of(self).special_method(self, name)(*args)
 
 

@@ -1,9 +1,9 @@
-"""Traces a function once, in a sandbox, and makes sure that the record tells the whole story."""
+"""Traces a function in a sandbox, and checks that the recording captures all that it does."""
 
 import operator
 import threading
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,38 +23,38 @@ from mps_ops.frontend.tracing.side_effects import Effect
 
 
 class Inputs(NamedTuple):
-    """One call, taken apart."""
+    """Holds one call's flattened arguments."""
 
-    leaves: tuple[Any, ...]  # tensors and immutable values, with None where an object stood
+    leaves: tuple[object, ...]  # tensors and immutable values, with None where an object stood
     layout: arguments.Layout  # of (args, kwargs), or None if the leaves are the args
-    roots: tuple[Any, ...]  # the function, and then those objects
+    roots: tuple[object, ...]  # the function, and then those objects
     places: tuple[int, ...]  # of the objects among the leaves; -1 for one that goes before them
 
 
 class Recording(NamedTuple):
     script: Script  # it takes the leaves, the tensors that the guards fetch, and the constants
     constants: list[Tensor]
-    rebuild: Callable[[Sequence[Any]], Any]  # from the script's outputs, what the function returns
+    rebuild: Callable[[Sequence[object]], object]  # makes the result from the script's outputs
     reads_sizes: bool
     reads_floats: bool
     changes_modes: bool
 
 
 class Trace(NamedTuple):
-    recording: Recording | str  # or why there is none
+    recording: Recording | str  # a string says why tracing failed
     guards: Guards
-    tensors: tuple[Tensor, ...]  # those that the guards fetch
+    tensors: tuple[Tensor, ...]  # the tensors that the guards fetch
     effects: list[Effect]
-    spelling: str = ""  # equal for two traces that do the same
+    fingerprint: str = ""  # equal for traces that record the same calls
 
 
 def record(inputs: Inputs, options: Options) -> Trace:
-    """Makes the function's side effects happen once, if it may have any."""
+    """Traces the function, and applies its side effects once if the options allow any."""
     trace = _trace(inputs, options)
-    # A count of its own traces would break the guards each time. It goes unguarded if a second
-    # trace, which cannot read it, records the same.
+    # A counter that the function increments would fail its guard at every call. We drop that
+    # guard if a second trace, which cannot read the counter, records the same calls.
     counters = {effect.counter for effect in trace.effects if effect.counter}
-    if counters and _trace(inputs, options, counters).spelling == trace.spelling:
+    if counters and _trace(inputs, options, counters).fingerprint == trace.fingerprint:
         for source in counters:
             trace.guards.drop(source)
     for effect in trace.effects:
@@ -73,8 +73,8 @@ def _trace(inputs: Inputs, options: Options, counters: Container[Source] = ()) -
             raise Untraceable("it stores something outside itself")
         if not any(map(is_ours, (*inputs.leaves, *known))):
             raise Untraceable("it has no tensor on the GPU")
-        recording, spelling = _recording_of(result, recorder, options)
-        return Trace(recording, sandbox.guards, tuple(known), effects, spelling)
+        recording, fingerprint = _recording_of(result, recorder, options)
+        return Trace(recording, sandbox.guards, tuple(known), effects, fingerprint)
     except Untraceable as error:
         reason = str(error)
     except Exception as error:
@@ -89,7 +89,7 @@ def _trace(inputs: Inputs, options: Options, counters: Container[Source] = ()) -
     return Trace(reason, sandbox.guards, tensors, [])
 
 
-def _run(sandbox: Sandbox, inputs: Inputs) -> Any:
+def _run(sandbox: Sandbox, inputs: Inputs) -> object:
     recorder, leaves, first = sandbox.tracer, list(sandbox.tracer.arguments()), []
     modes = tracer.modes()
     tracing_threads.add(threading.get_ident())
@@ -121,33 +121,33 @@ def _run(sandbox: Sandbox, inputs: Inputs) -> Any:
     return result
 
 
-def _recording_of(result: Any, recorder: tracer.Tracer, options: Options) -> tuple[Recording, str]:
+def _recording_of(
+    result: object, recorder: tracer.Tracer, options: Options
+) -> tuple[Recording, str]:
     values, layout = arguments.flatten(result)
     places = [i for i, value in enumerate(values) if _is_traced(value)]
+    traced = [values[place] for place in places]
     fixed = [None if _is_traced(value) else value for value in values]
     if not all(map(allowlist.is_immutable, fixed)):
         raise Untraceable("it returns an object that is no tensor, number or plain container")
     if recorder.formats_a_tensor and any(type(value) is str for value in fixed):
         raise Untraceable("it may return the text of a tensor")
-    differentiable = (isinstance(values[i], Tensor) and values[i].requires_grad for i in places)
+    differentiable = (isinstance(value, Tensor) and value.requires_grad for value in traced)
     if options.require_full_fusion and sum(differentiable) > 1:
         raise Untraceable("its results would share one node of autograd's graph")
-    outputs = [recorder.ref_of(values[i]) for i in places]
+    outputs = [recorder.ref_of(value) for value in traced]
     script = Script(recorder.inputs, recorder.calls, outputs, options)
 
-    def rebuild(found: Sequence[Any]) -> Any:
+    def rebuild(found: Sequence[object]) -> object:
         filled = dict(zip(places, found, strict=True))
         return arguments.unflatten((filled.get(i, value) for i, value in enumerate(fixed)), layout)
 
     is_flat = type(result) is tuple and all(map(_is_traced, result))
-    shortcut = _first if _is_traced(result) else tuple if is_flat else rebuild
+    shortcut = operator.itemgetter(0) if _is_traced(result) else tuple if is_flat else rebuild
     flags = recorder.reads_sizes, recorder.reads_floats, recorder.changes_modes
-    spelling = repr((recorder.calls, outputs, fixed, layout, len(recorder.constants)))
-    return Recording(script, recorder.constants, shortcut, *flags), spelling
+    fingerprint = repr((recorder.calls, outputs, fixed, layout, len(recorder.constants)))
+    return Recording(script, recorder.constants, shortcut, *flags), fingerprint
 
 
 def _is_traced(value: object) -> bool:
     return issubclass(type(value), Tensor) or is_number(value)
-
-
-_first = operator.itemgetter(0)

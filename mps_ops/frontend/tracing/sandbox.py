@@ -1,4 +1,4 @@
-"""Runs a function so that it reaches nothing outside itself unseen.
+"""Runs a function so that the tracer sees every read and write of outside state.
 
 Its own bytecode runs, but with other globals and closure cells. Whatever it reads through those,
 or through its arguments, adds a guard. It gets an immutable value or an allowed function as it is,
@@ -11,48 +11,52 @@ import collections
 import functools
 import sys
 import types
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from mps_ops.frontend.tracing import allowlist, arguments, attributes, intrinsics
 from mps_ops.frontend.tracing.guards import MISSING, Guards, Source
 from mps_ops.frontend.tracing.placeholders import Untraceable, is_number
-from mps_ops.frontend.tracing.proxy import Proxy, Referent, referent_of
+from mps_ops.frontend.tracing.proxy import Args, Kwargs, Proxy, Referent, referent_of
 from mps_ops.frontend.tracing.side_effects import Counter, SideEffects
 from mps_ops.frontend.tracing.tracer import Tracer
 
+Copy = TypeVar("Copy")
+
 _CONTAINERS = (dict, collections.OrderedDict, list, set)
 _LONGEST_CONTAINER = 1024  # every call checks every item
+_METHOD_PARTS = "__func__", "__self__"
+_PARTIAL_PARTS = "func", "args", "keywords"
 
 
 class Sandbox:
     def __init__(
         self, tracer: Tracer, counters: Container[Source], *, allows_effects: bool
     ) -> None:
-        """The function gets a Counter for each value, or list's length, that `counters` names."""
+        """`counters` names the numbers and list lengths for which the function gets a Counter."""
         self.tracer, self.allows_effects, self._counters = tracer, allows_effects, counters
         self.guards = Guards()
         self.effects = SideEffects()
         self.referents: list[Referent] = []
-        self._reads: dict[Source, Any] = {}
-        self._wrapped: dict[int, tuple[Referent, Any]] = {}
+        self._reads: dict[Source, object] = {}
+        self._wrapped: dict[int, tuple[Referent, object]] = {}
         self._copies: dict[int, tuple[object, Any]] = {}  # of functions, cells and globals
         self._builtins = intrinsics.builtins_for(self)
 
     def close(self) -> None:
-        """Proxies and the sandbox form cycles, which must not keep the user's objects alive."""
+        """Drops the user's objects, which the cycles with proxies would otherwise keep alive."""
         for held in self.referents, self._reads, self._wrapped, self._copies, self.effects:
             held.clear()
 
-    def wrap(self, value: Any, source: Source) -> Any:
+    def wrap(self, value: object, source: Source) -> Any:
         """Guards what `source` reads, and returns what the function gets in its place."""
-        if source not in self._reads:  # one answer for each, whatever other threads do meanwhile
+        if source not in self._reads:  # Another thread may change the value between reads.
             self._reads[source] = self._wrap(value, source)
         return self._reads[source]
 
-    def _wrap(self, value: Any, source: Source) -> Any:
+    def _wrap(self, value: Any, source: Source) -> object:
         guards, kind = self.guards, type(value)
         if value is MISSING or allowlist.is_pure(value):
             guards.require_identity(source, value)
@@ -71,11 +75,11 @@ class Sandbox:
             return self._proxy(Referent(value, guards.require_identity(source, value)))
         return self._wrap_object(Referent(value, guards.require_type(source, kind)))
 
-    def wrap_constant(self, value: object) -> Any:
+    def wrap_constant(self, value: object) -> object:
         return self.wrap(value, self.guards.constant(value))
 
-    def item(self, table: Mapping[str, Any], source: Source, key: str) -> Any:
-        """Reads one item of a namespace, without a guard on the others. It may be MISSING."""
+    def item(self, table: Mapping[str, object], source: Source, key: str) -> object:
+        """Reads and guards only one item of a namespace. Returns MISSING if absent."""
         _, copy = self._wrapped.get(id(table), (None, None))
         if type(copy) is dict:
             return copy.get(key, MISSING)
@@ -89,7 +93,7 @@ class Sandbox:
             return f"{table}[{key}]"
         return f"{table}[{self.guards.value(sys.intern(key) if type(key) is str else key)}]"
 
-    def _wrap_object(self, referent: Referent) -> Any:
+    def _wrap_object(self, referent: Referent) -> object:
         value, source = referent
         kind = type(value)
         if kind is types.MethodType:
@@ -114,12 +118,12 @@ class Sandbox:
         self._wrapped[id(referent.value)] = referent, proxy
         return proxy
 
-    def _items(self, sequence: Referent) -> list[Any]:
+    def _items(self, sequence: Referent) -> list[object]:
         items = list(sequence.value)
         self.guards.require(f"len({sequence.source})", f" == {len(items)}")
         return [self.wrap(item, f"{sequence.source}[{index}]") for index, item in enumerate(items)]
 
-    def _container(self, referent: Referent) -> Any:
+    def _container(self, referent: Referent) -> object:
         real, source = referent
         copy = type(real)()
         self._wrapped[id(real)] = referent, copy
@@ -144,31 +148,28 @@ class Sandbox:
     def has_copied(self, container: object) -> bool:
         return any(container is copy for _, copy in self._wrapped.values())
 
-    def attribute(self, proxy: Proxy, name: str) -> Any:
-        return attributes.read(self, proxy, name)
+    attribute = attributes.read
+    set_attribute = attributes.write
+    special_method = attributes.special_method
 
-    def set_attribute(self, proxy: Proxy, name: str, value: object) -> None:
-        attributes.write(self, proxy, name, value)
-
-    def special_method(self, proxy: Proxy, name: str) -> Any:
-        return attributes.special_method(self, proxy, name)
-
-    def call(self, proxy: Proxy, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(self, proxy: Proxy, args: Args, kwargs: Kwargs) -> object:
         function, source = referent_of(proxy)
         if handler := intrinsics.handler_for(function):
             return handler(self, *args, **kwargs)
         if allowlist.is_message(function) and self.allows_effects:
-            return intrinsics.queue_message(self, proxy, args, kwargs)
+            intrinsics.queue_message(self, function, args, kwargs)
+            return None
         if allowlist.is_query(function):
             return self._query(Referent(function, source), args, kwargs)
         if type(function) is types.FunctionType:
-            return self._function(function, source)(*args, **kwargs)
+            copy = self._copy_of(function, lambda: self._copy_function(function, source))
+            return copy(*args, **kwargs)
         if isinstance(function, type | types.BuiltinFunctionType):
             raise Untraceable(f"it calls {function.__qualname__}, which is not known to be pure")
         return attributes.special_method(self, proxy, "__call__")(*args, **kwargs)
 
-    def _query(self, query: Referent, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A cached function, say. The guard calls it again, just as eager code would."""
+    def _query(self, query: Referent, args: Args, kwargs: Kwargs) -> object:
+        """Calls a query, such as a cached function. The guard calls it again, as eager would."""
         given = tuple(float(arg) if is_number(arg) else arg for arg in args)
         named = tuple(kwargs.items())
         if not allowlist.is_immutable((given, named)) or self.tracer.modes_have_changed:
@@ -179,9 +180,6 @@ class Sandbox:
         with self.tracer.paused():
             result = query.value(*given, **kwargs)
         return self.wrap(result, source)
-
-    def _function(self, real: types.FunctionType, source: Source) -> Any:
-        return self._copy_of(real, lambda: self._copy_function(real, source))
 
     def _copy_function(self, real: types.FunctionType, source: Source) -> types.FunctionType:
         code = real.__code__
@@ -200,7 +198,7 @@ class Sandbox:
             copy.__kwdefaults__ = self.wrap(real.__kwdefaults__, f"{source}.__kwdefaults__")
         return copy
 
-    def _cell(self, real: types.CellType, source: Source) -> Any:
+    def _cell(self, real: types.CellType, source: Source) -> types.CellType:
         contents = self.wrap(real.cell_contents, source)
 
         def new_cell() -> types.CellType:
@@ -210,8 +208,8 @@ class Sandbox:
 
         return self._copy_of(real, new_cell)
 
-    def _globals(self, real: dict[str, Any], source: Source) -> dict[str, Any]:
-        def read(name: str) -> Any:
+    def _globals(self, real: dict[str, object], source: Source) -> dict[str, object]:
+        def read(name: str) -> object:
             found = self.item(real, source, name)
             if found is MISSING and name not in self._builtins and hasattr(builtins, name):
                 found = self.wrap_constant(getattr(builtins, name))
@@ -223,22 +221,19 @@ class Sandbox:
         self.effects.watch_globals(real, copy, functools.partial(self._item_source, source))
         return copy
 
-    def _copy_of(self, real: object, make: Callable[[], Any]) -> Any:
+    def _copy_of(self, real: object, make: Callable[[], Copy]) -> Copy:
         if id(real) not in self._copies:
             self._copies[id(real)] = real, make()
-        return self._copies[id(real)][1]
+        copy: Copy = self._copies[id(real)][1]
+        return copy
 
 
-_METHOD_PARTS = "__func__", "__self__"
-_PARTIAL_PARTS = "func", "args", "keywords"
+class _Globals(dict[str, object]):
+    """Reads each global on demand, since Python calls __missing__ on a dict subclass."""
 
-
-class _Globals(dict[str, Any]):
-    """Python asks a subclass of dict for the globals that it lacks."""
-
-    def __init__(self, read: Callable[[str], Any], **initial: Any) -> None:
+    def __init__(self, read: Callable[[str], object], **initial: object) -> None:
         super().__init__(initial)
         self._read = read
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         return self._read(name)

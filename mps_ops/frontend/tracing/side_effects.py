@@ -1,7 +1,8 @@
-"""A traced function writes only to copies. This finds the writes, and can make them for real."""
+"""Finds a traced function's writes to the sandbox's copies, and applies them to the originals."""
 
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,12 +12,15 @@ from mps_ops.frontend.tracing import allowlist, arguments
 from mps_ops.frontend.tracing.guards import MISSING, Source, is_same
 from mps_ops.frontend.tracing.placeholders import Untraceable
 
+Store = Callable[[object], object]
+SourceOf = Callable[[object], Source]
+
 _STORES = "it stores something outside itself"
 
 
 class Effect(NamedTuple):
     apply: Callable[[], object]
-    counter: Source | None = None  # the guard that it breaks, if it only moves a number on
+    counter: Source | None = None  # the guard that it breaks, if it only updates a count
 
 
 class Counter:
@@ -43,12 +47,12 @@ class SideEffects:
         self._finders: list[Callable[[], Iterator[Effect]]] = []
         self._messages: list[Effect] = []
 
-    def watch_container(self, real: Any, copy: Any, source_of: Callable[[Any], Source]) -> None:
-        """`source_of` gives the source of an item by its key, and of the length for MISSING."""
+    def watch_container(self, real: object, copy: Any, source_of: SourceOf) -> None:
+        """Watches the copy. `source_of` maps a key to its source, and MISSING to the length's."""
         finder = functools.partial(_container_effects, real, copy.copy(), copy, source_of)
         self._finders.append(finder)
 
-    def watch_cell(self, real: Any, copy: Any, source: Source) -> None:
+    def watch_cell(self, real: types.CellType, copy: types.CellType, source: Source) -> None:
         before = copy.cell_contents
 
         def effects() -> Iterator[Effect]:
@@ -58,16 +62,16 @@ class SideEffects:
         self._finders.append(effects)
 
     def watch_globals(
-        self, real: dict[str, Any], copy: dict[str, Any], source_of: Callable[[str], Source]
+        self, real: dict[str, object], copy: dict[str, object], source_of: SourceOf
     ) -> None:
-        """The copy holds only what has been assigned, and what Python itself keeps there."""
+        """Watches a copy of the globals, which holds only assigned names and Python's dunders."""
 
         def effects() -> Iterator[Effect]:
             for name in (name for name in copy if not name.startswith("__")):
                 store = functools.partial(operator.setitem, real, name)
                 yield from _write(store, real.get(name, MISSING), copy[name], source_of(name))
                 if name in real and is_same(copy[name], real[name]):
-                    yield Effect(functools.partial(store, copy[name]))  # no guard may have read it
+                    yield Effect(functools.partial(store, copy[name]))  # it may have no guard
 
         self._finders.append(effects)
 
@@ -75,7 +79,7 @@ class SideEffects:
         self._messages.append(Effect(send))
 
     def found(self) -> list[Effect]:
-        """Raises Untraceable at a write that cannot be made for real."""
+        """Returns the writes and messages. Raises Untraceable if a write cannot be applied."""
         return [*(effect for finder in self._finders for effect in finder()), *self._messages]
 
     def clear(self) -> None:
@@ -83,10 +87,8 @@ class SideEffects:
         self._messages.clear()
 
 
-def _container_effects(
-    real: Any, before: Any, after: Any, source_of: Callable[[Any], Source]
-) -> Iterator[Effect]:
-    """Item by item, so that what other threads have written meanwhile stays."""
+def _container_effects(real: Any, before: Any, after: Any, source_of: SourceOf) -> Iterator[Effect]:
+    """Yields one effect for each changed item, so that other threads' writes survive."""
     if isinstance(after, set):
         if before - after or not all(map(allowlist.is_immutable, after)):
             raise Untraceable(_STORES)
@@ -106,12 +108,12 @@ def _container_effects(
 
 
 def _write(
-    store: Callable[[Any], object], old: Any, new: Any, source: Source, is_appended: bool = False
+    store: Store, old: object, new: object, source: Source, is_appended: bool = False
 ) -> Iterator[Effect]:
     if new is old and not is_appended:
         return
     values, _ = arguments.flatten(new)
-    # A tensor that is no placeholder was made out of no input, and is real.
+    # A plain Tensor depends on no input, so it has real data and is safe to store.
     if not all(type(value) is Tensor or allowlist.is_immutable(value) for value in values):
         raise Untraceable(_STORES)
     is_count = is_appended or (type(old) in (int, float) and type(new) is type(old))

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,9 +28,11 @@ from mps_ops.frontend.tracing.placeholders import (
     is_number,
     state_of,
 )
-from mps_ops.frontend.tracing.proxy import Proxy
+from mps_ops.frontend.tracing.proxy import Args, Kwargs, Proxy
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.causes import Cause
+
+Function = Callable[..., object]
 
 _VALUES = (Tensor, Number)
 _READS_SIZES = """shape size stride numel nelement nbytes __len__ is_contiguous dim_order
@@ -61,19 +63,21 @@ class _NotConstant(Exception):
 
 
 class _OnlyConstants(private_torch.DispatchMode):
-    """Stops a call before it draws random numbers, or runs an operator that is not torch's."""
+    """Stops a call before it draws random numbers, or runs an operator from outside ATen."""
 
-    def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, kinds: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
             raise _NotConstant
         return op(*args, **kwargs or {})
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, options: Options, leaves: Sequence[Any]) -> None:
+    def __init__(self, options: Options, leaves: Sequence[object]) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.state_tensors: list[Tensor] = []  # those that it reads besides its arguments
+        self.state_tensors: list[Tensor] = []  # read by the function, but not arguments
         self.constants: list[Tensor] = []
         self.reads_sizes = self.reads_floats = self.changes_modes = self.formats_a_tensor = False
         self._options, self._leaves = options, leaves
@@ -81,13 +85,13 @@ class Tracer(TorchFunctionMode):
         self._constant_refs: list[Ref] = []
         self._placeholders_by_id: dict[int, Placeholder] = {}
         self._refs: dict[int, Ref] = {}  # of the constants' clones
-        self._folded: dict[int, Tensor] = {}  # made during the trace, out of no input
+        self._folded: dict[int, Tensor] = {}  # made during the trace from no input
         self._slot_count = len(leaves)
         self._first_modes = self._modes = modes()
-        self._fake_mode: Any = None
+        self._fake_mode: AbstractContextManager[object] | None = None
 
     def close(self) -> None:
-        """Placeholders and the tracer form cycles, which must not keep real tensors alive."""
+        """Drops the real tensors, which the cycles with placeholders would otherwise keep alive."""
         self._leaves, self.state_tensors, self._folded = (), [], {}
 
     @property
@@ -101,7 +105,7 @@ class Tracer(TorchFunctionMode):
     def paused(self) -> AbstractContextManager[object]:
         return private_torch.without_top_function_mode()
 
-    def arguments(self) -> list[Any]:
+    def arguments(self) -> list[object]:
         return list(map(self._placeholder_for, self._leaves, self._given))
 
     def state_tensor(self, tensor: Tensor) -> Placeholder:
@@ -109,14 +113,14 @@ class Tracer(TorchFunctionMode):
         self._given.append(self._new_ref())
         self.state_tensors.append(tensor)
         with private_torch.without_function_modes():
-            placeholder: Placeholder = self._placeholder_for(tensor, self._given[-1])
-        return placeholder
+            return self._tensor_placeholder(tensor, self._given[-1])
 
-    def _placeholder_for(self, value: Any, ref: Ref) -> Any:
+    def _placeholder_for(self, value: object, ref: Ref) -> object:
         if type(value) is float:
             return Number(Traced(self, ref, float, value))
-        if not isinstance(value, Tensor):
-            return value
+        return self._tensor_placeholder(value, ref) if isinstance(value, Tensor) else value
+
+    def _tensor_placeholder(self, value: Tensor, ref: Ref) -> Placeholder:
         if type(value) not in PLAIN_TENSORS:
             raise Untraceable(f"a tensor is a {type(value).__name__}")
         if id(value) not in self._placeholders_by_id:  # so that `x is y` holds as it would
@@ -132,23 +136,23 @@ class Tracer(TorchFunctionMode):
             return state_of(value).ref
         if id(value) not in self._folded:
             raise Untraceable("it has a tensor whose origin we did not see")
-        if id(value) not in self._refs:  # each call makes its own, which it may change or return
+        if id(value) not in self._refs:  # Each replay clones it, as it may change or return it.
             self._constant_refs.append(self._new_ref())
             self.constants.append(value)
             role = Role.FUSABLE if is_ours(value) and value.dtype in STORED_AS else Role.PYTHON
             self._refs[id(value)] = self._record(Tensor.clone, self._constant_refs[-1:], {}, role)
         return self._refs[id(value)]
 
-    def calculate(self, function: Callable[..., Any], operands: Sequence[Any]) -> Number:
-        values = [state_of(each).value if is_number(each) else each for each in operands]
+    def calculate(self, function: Function, operands: Sequence[object]) -> Number:
+        values = [state_of(term).value if is_number(term) else term for term in operands]
         value = None if None in values else function(*values)
         if value is not None and type(value) is not float:
             raise Untraceable(f"its arithmetic on floats gives a {type(value).__name__}")
         return Number(Traced(self, self._record(function, operands, {}, Role.PYTHON), float, value))
 
     def __torch_function__(
-        self, function: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+        self, function: Any, kinds: object, args: Sequence[Any] = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, name_of(function)
         if name == "__get__":
             name = function.__self__.__name__
@@ -175,24 +179,24 @@ class Tracer(TorchFunctionMode):
         self.reads_sizes |= name in ("squeeze", "contiguous") or "memory_format" in kwargs
         return self._trace(function, args, kwargs)
 
-    def _is_constant(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        values = leaves(_VALUES, (args, kwargs))
-        is_fixed = all(id(each) in self._folded and id(each) not in self._refs for each in values)
+    def _is_constant(self, name: str, args: Args, kwargs: Kwargs) -> bool:
+        value_ids = map(id, leaves(_VALUES, (args, kwargs)))
+        is_fixed = all(key in self._folded and key not in self._refs for key in value_ids)
         is_special = kwargs.get("requires_grad") or name in _CHANGES_MORE_THAN_VALUES
         return is_fixed and not is_special
 
-    def _fold(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """A table of positions, say. It is real, so the function may cache it."""
+    def _fold(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        """Runs a call that depends on no input. The result is real, so user code may cache it."""
         with _OnlyConstants():
             result = function(*args, **kwargs)
-        self._folded.update((id(each), each) for each in leaves(Tensor, result))
+        self._folded.update((id(tensor), tensor) for tensor in leaves(Tensor, result))
         return result
 
-    def _require_no_twin(self, tensors: Sequence[Tensor]) -> None:
-        """Each constant is cloned for itself, so an update of one would not reach a view of it."""
-        for tensor in (each for each in tensors if id(each) in self._folded):
-            others = (each for each in self._folded.values() if each is not tensor)
-            if any(private_torch.shares_storage(tensor, each) for each in others):
+    def _require_no_alias(self, tensors: Sequence[Tensor]) -> None:
+        """Rejects an in-place update of an aliased constant, since each is cloned separately."""
+        for tensor in (given for given in tensors if id(given) in self._folded):
+            others = (other for other in self._folded.values() if other is not tensor)
+            if any(private_torch.shares_storage(tensor, other) for other in others):
                 raise Untraceable("it updates a tensor that it has made, and has a view of")
 
     def note_modes(self) -> None:
@@ -200,19 +204,19 @@ class Tracer(TorchFunctionMode):
             self._modes, self.changes_modes = modes(), True
             self._record(set_modes, self._modes, {}, Role.ATEN)
 
-    def _trace(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _trace(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         name, tensors = name_of(function), leaves(Tensor, (args, kwargs))
-        device = next((each.device for each in tensors if is_ours(each)), None)
+        device = next((tensor.device for tensor in tensors if is_ours(tensor)), None)
         try:
             result = self._lowered(function, args, kwargs)
             role, reason, cause = Role.FUSABLE, None, Cause.NO_RULE
         except Unfusable as unsupported_reason:
             cause = unsupported_reason.cause
-            # A crash stays in the record, where it is reported once ATen has accepted the call.
+            # An internal error is recorded, so that it is reported only if ATen accepts the call.
             if self._options.require_full_fusion and cause is not Cause.INTERNAL_ERROR:
                 raise Untraceable(f"{name}: {unsupported_reason}") from None
             if name == "item" and tensors[0].is_floating_point():
-                why = device and "it waits for the GPU"
+                why = "it waits for the GPU" if device else None
                 ref = self._record(function, args, kwargs, Role.ATEN, why)
                 return Number(Traced(self, ref, float))
             result = self._on_fakes(function, args, kwargs)
@@ -224,9 +228,9 @@ class Tracer(TorchFunctionMode):
 
         ref = self._record(function, args, kwargs, role, reason, cause)
         if self.calls[-1].may_change_tensors:
-            self._require_no_twin(tensors[:1])
+            self._require_no_alias(tensors[:1])
         is_cut_off = name == "detach" or name.endswith("_like") or name.startswith("new_")
-        requires_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        requires_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         if type(result) is not Placeholder:
             return self._placeholders(result, ref, device, requires_grad and not is_cut_off)
         if requires_grad and not result.requires_grad:
@@ -234,18 +238,18 @@ class Tracer(TorchFunctionMode):
         state_of(result).ref = ref  # as in `x.float() is x`
         return result
 
-    def _lowered(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Lowers the call on its own for its results' shapes. It may return an argument."""
+    def _lowered(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        """Lowers the call alone to find its results' shapes. The result may be an argument."""
         tensors = leaves(Tensor, (args, kwargs))
         if not any(map(is_ours, tensors)):
             raise Unfusable("it makes a tensor out of none on the GPU")
-        nodes = {id(each): node_for(each) for each in tensors}
-        given = mapped(_VALUES, lambda each: nodes.get(id(each)) or float_node(), (args, kwargs))
+        nodes = {id(tensor): node_for(tensor) for tensor in tensors}
+        given = mapped(_VALUES, lambda leaf: nodes.get(id(leaf)) or float_node(), (args, kwargs))
         result = Lowering(self._options, autocast_dtype()).call(function, *given)
-        return next((each for each in tensors if nodes[id(each)] is result), result)
+        return next((tensor for tensor in tensors if nodes[id(tensor)] is result), result)
 
-    def _on_fakes(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Only ATen knows what shapes it gives."""
+    def _on_fakes(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        """Runs an ATen call on fake tensors to find its results' shapes."""
         name = name_of(function)
         fakes: dict[int, Tensor] = {}
         if name == "item":
@@ -253,7 +257,7 @@ class Tracer(TorchFunctionMode):
         if name in _CHANGES_MORE_THAN_VALUES:
             raise Untraceable(f"{name} changes a tensor's shape, or its place in autograd")
 
-        def fake(value: Any) -> Any:
+        def fake(value: Any) -> Tensor | float:
             if is_number(value):
                 return 1.0 if state_of(value).value is None else float(value)
             blank = torch.empty_strided(
@@ -270,35 +274,28 @@ class Tracer(TorchFunctionMode):
             raise Untraceable(f"the result of {name} cannot be foreseen: {error}") from None
         return result
 
-    def _placeholders(self, result: Any, ref: Ref, device: Any, requires_grad: bool) -> Any:
+    def _placeholders(self, result: object, ref: Ref, device: Any, requires_grad: bool) -> object:
         if isinstance(result, Node | Tensor):
             device = getattr(result, "device", device)
             return Placeholder.like(result, Traced(self, ref, Tensor), device, requires_grad)
         if not isinstance(result, tuple | list):
-            if result is not None:
-                self.reads_sizes = True
+            self.reads_sizes |= result is not None
             return result
-        self.reads_sizes |= any(
-            word in self.calls[-1].name for word in ("split", "unbind", "chunk")
-        )
-        items = [
-            self._placeholders(
-                each,
-                self._record(operator.getitem, (ref, index), {}, Role.PYTHON),
-                device,
-                requires_grad,
-            )
-            for index, each in enumerate(result)
-        ]
+        name = self.calls[-1].name
+        self.reads_sizes |= any(word in name for word in ("split", "unbind", "chunk"))
+        items = []
+        for index, item in enumerate(result):
+            item_ref = self._record(operator.getitem, (ref, index), {}, Role.PYTHON)
+            items.append(self._placeholders(item, item_ref, device, requires_grad))
         return type(result)(items)
 
     def _record(
         self,
-        function: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        function: Function,
+        args: Args,
+        kwargs: Kwargs,
         role: Role,
-        reason: Any = None,
+        reason: str | None = None,
         cause: Cause = Cause.NO_RULE,
     ) -> Ref:
         args, kwargs = mapped(_VALUES, self.ref_of, (tuple(args), kwargs))
