@@ -1,4 +1,4 @@
-// A dense copy of a strided tensor.
+// Makes a dense copy of a strided tensor.
 // Macros: KERNEL_NAME, ELEMENT, THREADS.
 #include "strided.h"
 

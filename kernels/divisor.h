@@ -1,4 +1,4 @@
-// Division by a number that the host knows, as a multiplication. For dividends under 2^31.
+// Divides by multiplying with a magic number from the host. Dividends must be under 2^31.
 #pragma once
 
 #include "common.h"
@@ -9,7 +9,7 @@ struct Divisor {
   uint shift;
 };
 
-// (remainder, quotient)
+// Returns (remainder, quotient).
 METAL_FUNC uint2 split(uint index, constant Divisor& divisor) {
   const uint quotient = (mulhi(index, divisor.multiplier) + index) >> divisor.shift;
   return uint2(index - quotient * divisor.value, quotient);
@@ -30,7 +30,7 @@ struct Counter {
     return uint3(low.x, split(low.y, *middle));
   }
 
-  // The digits of the sum of two indices, by carrying.
+  // Returns the digits of the sum of two indices, by carrying.
   METAL_FUNC uint3 add(uint3 left, uint3 right) const thread {
     uint3 sum = left + right;
     if (sum.x >= inner->value) {

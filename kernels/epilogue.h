@@ -1,4 +1,4 @@
-// What a GEMM or a convolution does with a finished sum: out = program(sum). The generated program
+// A GEMM or a convolution ends with out = program(sum). The generated program
 // adds the bias and the residual, applies the activation, and does whatever else has been fused.
 // It comes in two steps, so that a kernel can start all of its loads before its first store.
 // Macros: RESULT, HAS_PROGRAM, and PAIRED_LOADS, which has a bit for each of the program's accesses
@@ -8,7 +8,7 @@
 
 #include "functions.h"
 
-// Where a generated program finds an operand. `start` may wrap around, as a negative one does.
+// Says where a generated program finds an operand. A negative `start` wraps around.
 struct Access {
   uint start;
   EpilogueStrides strides;
@@ -37,8 +37,8 @@ struct Program {
 
 CONSTANT int ALONE = -1;
 
-// One element of the output, as a generated program sees it. HALF is 0 or 1 if the element is one
-// of a pair that starts in an even column.
+// A generated program sees one element of the output through this. HALF is 0 or 1 if the element is
+// one of a pair that starts in an even column.
 template <typename Layout, typename Row, int HALF>
 struct Place {
   Layout layout;

@@ -1,9 +1,9 @@
-// What generated programs call and Metal lacks, or defines otherwise than PyTorch does.
+// Generated programs call these functions, which Metal lacks or defines differently from PyTorch.
 #pragma once
 
 #include "activations.h"
 
-// By its bits: isnan() has misbehaved on an M2, and fast maths drops x != x.
+// Tests the bits: isnan() has misbehaved on an M2, and fast maths drops x != x.
 METAL_FUNC bool is_nan(float x) {
   return (as_type<uint>(x) & 0x7fffffffu) > 0x7f800000u;
 }
@@ -69,7 +69,7 @@ METAL_FUNC float floor_remainder(float x, float y) {
   return rest != 0.0f && (rest < 0.0f) != (y < 0.0f) ? rest + y : rest;
 }
 
-// Not floor(x / y), whose quotient may round up to a whole number.
+// floor(x / y) would be wrong where the quotient rounds up to a whole number.
 METAL_FUNC float floor_quotient(float x, float y) {
   const float rest = fmod(x, y);
   const float whole = rint((x - rest) / y);

@@ -1,24 +1,24 @@
-// Addressing for tensors of any strides.
+// Computes offsets in tensors of any strides.
 #pragma once
 
 #include "common.h"
 
 CONSTANT int MAX_AXES = 8;
 
-// Some axes of one tensor, innermost first.
+// These are some axes of one tensor, innermost first.
 struct Axes {
   uint count;
   uint sizes[MAX_AXES];
   uint strides[MAX_AXES];
 };
 
-// The offset of the index-th element. A dense tensor has one axis, and so pays for no division.
+// Returns the index-th element's offset. A dense tensor has one axis, and so needs no division.
 METAL_FUNC uint offset_of(uint index, uint count, constant uint* sizes, constant uint* strides) {
   uint offset = 0;
   uint axis = 0;
   for (; axis + 1 < count; ++axis) {
     const uint outer = index / sizes[axis];
-    // Not %: a division followed by a modulo has been miscompiled.
+    // We avoid %, as a division followed by a modulo has been miscompiled.
     offset += (index - outer * sizes[axis]) * strides[axis];
     index = outer;
   }

@@ -1,4 +1,4 @@
-// A dense copy of a batch of matrices whose rows, and not their columns, are adjacent. A tile goes
+// Copies a batch of column-major matrices into dense row-major ones. A tile goes
 // through threadgroup memory, so that both the reads and the writes are of whole lines.
 // Macros: KERNEL_NAME, ELEMENT, SIDE, THREADS.
 #include "divisor.h"

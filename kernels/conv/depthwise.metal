@@ -9,7 +9,7 @@ CONSTANT int TAPS = TAPS_DOWN * TAPS_ACROSS;
 CONSTANT int PITCH = VEC4S + 1;  // spreads the taps over the memory's banks
 CONSTANT int LINES = (BLOCK_DOWN - 1) * STRIDE_DOWN + TAPS_DOWN;
 
-// A phase may have fewer taps than we are built for. A weight of zero would not do, as 0 * inf.
+// A phase may have fewer taps than the kernel. A zero weight would not do: 0 * inf is NaN.
 METAL_FUNC bool has_tap(constant Phase* phase, uint tap, uint most) {
   return tap < (TRANSPOSED ? phase->taps.value : most);
 }

@@ -1,4 +1,4 @@
-// What both depthwise kernels keep in registers: the piece of one source line that lies under
+// Both depthwise kernels keep in registers the piece of one source line that lies under
 // BLOCK_ACROSS neighbouring outputs, for four channels. The groups are the columns of one group.
 // Macros: ELEMENT, BLOCK_ACROSS, TAPS_ACROSS, STRIDE_ACROSS, DILATION_ACROSS, A_VECTORIZED.
 #pragma once

@@ -1,4 +1,4 @@
-// The weight gradient of a depthwise convolution, as a float sum for each slice. A block is
+// Computes a depthwise convolution's weight gradient, as a float sum for each slice. A block is
 // BLOCK_ACROSS pixels of one row. A simdgroup takes a slice of the blocks, for one row of taps.
 // The grid counts channels along x, taps down along y, and slices along z.
 // Macros: KERNEL_NAME, B_VECTORIZED and the line's.
@@ -18,7 +18,7 @@ METAL_FUNC void accumulate(thread float4* sums, thread const Line& line,
     const float4 grad = grads.at(offset + j * strides.x, is_there);
     UNROLL
     for (int tap = 0; tap < TAPS_ACROSS; ++tap) {
-      // A gradient of zero would not do, as 0 * inf.
+      // A gradient of zero would not do: 0 * inf is NaN.
       sums[tap] = is_there ? fma(line.under(j, tap), grad, sums[tap]) : sums[tap];
     }
   }

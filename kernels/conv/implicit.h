@@ -1,4 +1,4 @@
-// A convolution as a GEMM, for either core: one threadgroup's share of it, and its two loaders.
+// Sets up one threadgroup's share of an implicit GEMM, and its two loaders, for either core.
 // A block is a tile of the output, and a slice is a range of k.
 // Macros: TILE_M, TILE_N.
 #pragma once

@@ -1,4 +1,4 @@
-// Where the epilogue of a convolution finds its operands. They may have any strides, so an NCHW
+// Tells a convolution's epilogue where its operands are. They may have any strides, so an NCHW
 // output costs no further launch.
 #pragma once
 

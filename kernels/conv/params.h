@@ -24,7 +24,7 @@ struct Phase {
   uint first_output;
 };
 
-// How the window moves along one axis.
+// Says how the window moves along one axis.
 struct Sweep {
   uint source_size;
   uint stride;
@@ -62,9 +62,9 @@ struct ConvParams {
   Sweep down;
   OperandStrides source;
   OperandStrides other;
-  OutputStrides out;  // the pre-activation, and each slice's sums, are laid out like it
+  OutputStrides out;  // each slice's sums are laid out like it
 
-  // How a kernel divides its work. Each says what its blocks and its slices are.
+  // These divide the work. Each kernel says what its blocks and its slices are.
   Divisor blocks_across;
   Divisor blocks_down;
   Divisor channel_blocks;

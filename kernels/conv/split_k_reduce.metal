@@ -1,4 +1,4 @@
-// The second launch of split-K: adds up the slices' sums in a fixed order, then does the epilogue.
+// Adds up split-K's partial sums in a fixed order, and then runs the epilogue.
 // A block is one element.
 // Macros: KERNEL_NAME, THREADS, the window's and the epilogue's.
 #include "conv/output.h"

@@ -1,9 +1,9 @@
-// For kernels in which a thread takes four neighbouring channels.
+// These help kernels in which a thread takes four neighbouring channels.
 #pragma once
 
 #include "common.h"
 
-// Four channels of a pixel, from `first` on; zeros past `count`, and if the pixel is not there.
+// Reads four channels from `first` on. They are zero past `count`, and for a pixel in the padding.
 // VECTORIZED promises that they are adjacent and aligned, and that `count` is a multiple of 4.
 template <typename T, bool VECTORIZED>
 struct Vec4Reader {

@@ -1,4 +1,4 @@
-// The epilogue, for four neighbouring channels of a pixel.
+// Runs the epilogue on four neighbouring channels of a pixel.
 // Macros: OUT_IN_VEC4, which promises that the output's vec4s are whole, adjacent and aligned.
 #pragma once
 

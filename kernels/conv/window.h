@@ -1,10 +1,10 @@
-// The axes of the matrices in params.h, and where each index on them lies in memory.
+// Maps indices of the matrices in params.h to offsets in memory.
 // Macros: TRANSPOSED, WEIGHT_GRAD.
 #pragma once
 
 #include "conv/params.h"
 
-// One phase of one group, and one slice of its sum.
+// A threadgroup works on one phase of one group, and one slice of its sum.
 struct Window {
   constant ConvParams* params;
   constant Phase* across;
@@ -54,7 +54,7 @@ struct Taps {
   }
 };
 
-// The same taps, in the weight.
+// Locates the same taps in the weight.
 struct WeightTaps {
   static METAL_FUNC Counter counter(Window window) {
     return Taps::counter(window);

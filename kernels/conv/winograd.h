@@ -1,4 +1,4 @@
-// Winograd's F(2x2, 3x3) turns a 3 x 3 convolution into 16 GEMMs, with 4/9 of the products. Three
+// Winograd's F(2x2, 3x3) turns a 3 x 3 convolution into 16 GEMMs, with 4/9 of the multiplies. Three
 // kernels transform the weight, the source and the sums; each has 16 planes on the GEMMs' side.
 // A block is 2 x 2 outputs, and a row of a plane. Rows are padded with zeros to whole vectors.
 #pragma once
@@ -17,7 +17,7 @@ struct WinogradParams {
   uint plane_stride;
 };
 
-// A thread's vec4 of one row.
+// Each thread takes one vec4 of one row.
 struct PlanePosition {
   uint row;
   uint first_channel;

@@ -1,4 +1,4 @@
-// B^T d B / HEADROOM, for the 4 x 4 pixels d under each block.
+// Computes B^T d B / HEADROOM, for the 4 x 4 pixels d under each block.
 // Macros: KERNEL_NAME, THREADS, ELEMENT, A_VECTORIZED, the window's.
 #include "conv/window.h"
 #include "conv/winograd.h"

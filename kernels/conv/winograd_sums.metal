@@ -1,4 +1,4 @@
-// A^T m A * HEADROOM, for the 16 sums m of each block, and then the epilogue.
+// Computes A^T m A * HEADROOM, for the 16 sums m of each block, and then the epilogue.
 // Macros: KERNEL_NAME, THREADS, the window's and the epilogue's.
 #include "conv/vec4_output.h"
 #include "conv/winograd.h"

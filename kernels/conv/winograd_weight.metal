@@ -1,5 +1,5 @@
-// G w G^T. The planes' rows run along the weight's summed channels if ALONG_K, and else along its
-// filters: whichever lie closer in memory.
+// Computes G w G^T. The planes' rows run along the weight's summed channels if ALONG_K, and else
+// along its filters: whichever lie closer in memory.
 // Macros: KERNEL_NAME, THREADS, ELEMENT, ALONG_K, the window's.
 #include "conv/window.h"
 #include "conv/winograd.h"

@@ -1,4 +1,4 @@
-// What one load carries: 16 bytes or, where alignment forbids, one element.
+// A chunk is what one load carries: 16 bytes or, where alignment forbids, one element.
 #pragma once
 
 #include "common.h"

@@ -1,5 +1,5 @@
-// One row times a matrix. A threadgroup computes TILE_N outputs. Its threads read neighbouring
-// patches of b, whichever way b lies, and at the end add up what they found.
+// Multiplies one row by a matrix. A threadgroup computes TILE_N outputs. Its threads read
+// neighbouring patches of b, in either layout, and reduce their sums at the end.
 // Macros: TILE_N, SIMDGROUPS, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, and the
 // epilogue's.
 #include "gemm/patch_loader.h"

@@ -1,4 +1,4 @@
-// The multiply core for macOS 26.2 and later: MetalPerformancePrimitives' matmul2d, which is the
+// This core needs macOS 26.2. It calls MetalPerformancePrimitives' matmul2d, which is the
 // only way to an M5's matrix units. Its tensors list their axes innermost first.
 #pragma once
 
@@ -16,7 +16,7 @@
 template <typename T>
 using Matrix = tensor<device T, dextents<int32_t, 2>, tensor_inline>;
 
-// `lines` lines of `length` neighbours, `pitch` apart. MPP takes no const elements.
+// Wraps `lines` lines of `length` elements, `pitch` apart. MPP takes no const elements.
 template <typename T>
 METAL_FUNC Matrix<T> matrix_at(device const T* first, uint length, uint lines, uint pitch) {
   // A single line comes with a pitch of 0.
@@ -25,7 +25,7 @@ METAL_FUNC Matrix<T> matrix_at(device const T* first, uint length, uint lines, u
                    strides);
 }
 
-// The OUTER x k panel of an operand that one tile needs. "Outer" is m for a, and n for b.
+// A tile needs one OUTER x k panel of each operand. "Outer" is m for a, and n for b.
 template <typename T, int OUTER, bool K_CONTIGUOUS>
 struct Panel {
   // MPP has misaddressed slices 2 GB from their base, so each panel gets a base of its own.
@@ -47,10 +47,10 @@ struct Panel {
 
 template <typename T, int ROWS, int COLUMNS, int SCOPE, bool TRANSPOSE_LEFT, bool TRANSPOSE_RIGHT>
 struct MppCore {
-  // As in PyTorch. Relaxed, a float would keep 11 bits.
+  // As in PyTorch, float32 is not relaxed, since it would keep only 11 bits.
   CONSTANT bool RELAXED = sizeof(T) == 2;
 
-  // One tile, over all of k. `origin` is its (column, row) in the output, whose `size` is (n, m).
+  // Computes one tile. `origin` is its (column, row) in the output, whose `size` is (n, m).
   // Which thread holds which sum differs from chip to chip, so we always ask.
   template <bool ON_EDGE, typename Left, typename Right, typename Output>
   static METAL_FUNC void run(thread Left& left, thread Right& right, thread const Output& output,
@@ -71,7 +71,7 @@ struct MppCore {
     }
   }
 
-  // The same from loaders, which stage DEPTH of k at a time in threadgroup memory, as ggml does.
+  // Does the same from loaders, which stage DEPTH of k at a time in threadgroup memory, like ggml.
   template <int DEPTH, typename LoaderA, typename LoaderB, typename Output>
   static METAL_FUNC void run_staged(thread LoaderA& a, thread LoaderB& b, uint k,
                                     thread const Output& output, uint2 origin, uint2 size) {

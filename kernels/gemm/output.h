@@ -1,4 +1,4 @@
-// Where the epilogue of a GEMM finds its operands.
+// Tells a GEMM's epilogue where its operands are.
 #pragma once
 
 #include "gemm/params.h"

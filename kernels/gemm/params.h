@@ -27,14 +27,14 @@ struct GemmParams {
   MatrixStrides out;  // its columns are adjacent
 };
 
-// A threadgroup's tile, as (column, row). Neighbouring threadgroups go down 2^swizzle_log rows
+// Returns a threadgroup's tile, as (column, row). Threadgroups go down 2^swizzle_log rows
 // before they go across, and so find b in the cache. The last band of rows may hang over the edge.
 METAL_FUNC uint2 tile_of(uint3 group, constant GemmParams& params) {
   const uint within_band = group.x & ((1u << params.swizzle_log) - 1);
   return uint2(group.x >> params.swizzle_log, (group.y << params.swizzle_log) + within_band);
 }
 
-// Which matrix of the batch a threadgroup works on.
+// Says which matrix of the batch a threadgroup works on.
 struct BatchPosition {
   constant GemmParams* params;
   uint index;

@@ -1,5 +1,5 @@
-// Reads one thread's patch of an operand straight into registers. For kernels that use each weight
-// so few times that staging it would not pay.
+// Reads one thread's patch of an operand straight into registers. It suits kernels that use each
+// weight so few times that staging would not pay.
 #pragma once
 
 #include "gemm/chunk.h"

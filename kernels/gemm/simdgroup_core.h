@@ -1,4 +1,4 @@
-// The multiply core for M1 and later: one simdgroup's share of a tile, as 8 x 8 float fragments.
+// This core runs on M1 and later. It holds a simdgroup's share of a tile as 8 x 8 float fragments.
 // It knows nothing of where operands come from; that is its loaders' job.
 #pragma once
 

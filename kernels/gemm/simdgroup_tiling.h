@@ -1,4 +1,4 @@
-// How a threadgroup divides one TILE_M x TILE_N tile among SIMDGROUPS_M x SIMDGROUPS_N simdgroups,
+// A threadgroup divides one TILE_M x TILE_N tile among SIMDGROUPS_M x SIMDGROUPS_N simdgroups,
 // and stages its operands in steps of TILE_K.
 // Macros: those, ELEMENT, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED.
 #pragma once

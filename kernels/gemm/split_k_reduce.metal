@@ -1,4 +1,4 @@
-// The second launch of split-K: adds up the slices' sums in a fixed order, then does the epilogue.
+// Adds up split-K's partial sums in a fixed order, and then runs the epilogue.
 // The slices are operand a, where `k` counts them and `a.column` steps from one to the next.
 // Macros: KERNEL_NAME, THREADS, and the epilogue's.
 #include "gemm/output.h"

@@ -1,4 +1,4 @@
-// One operand's tile on its way from registers to threadgroup memory. A loader fills the registers.
+// Moves one operand's tile from registers to threadgroup memory. A loader fills the registers.
 #pragma once
 
 #include "gemm/chunk.h"
@@ -36,7 +36,7 @@ struct StagedTile {
     thread_index = VECTORIZED ? index / 32 * 32 + place_among_lanes(index % 32) : index;
   }
 
-  // Whether this thread has a chunk in this turn, and where in the tile.
+  // Says whether this thread has a chunk in this turn, and where in the tile.
   METAL_FUNC bool takes_part(int turn) const thread {
     return CHUNKS % THREADS == 0 || chunk(turn) < CHUNKS;
   }
@@ -67,12 +67,12 @@ struct StagedTile {
     }
   }
 
-  // The staged tile from this outer position on.
+  // Returns the staged tile from this outer position on.
   METAL_FUNC threadgroup const T* staged_from(uint first) const thread {
     return reinterpret_cast<threadgroup const T*>(stage) + first * (K_CONTIGUOUS ? PITCH : 1);
   }
 
-  // The 8 x 8 block at (along, k) from `staged`, with k along its columns or along its rows.
+  // Loads the 8 x 8 block at (along, k) from `staged`, with k along its columns or along its rows.
   template <bool K_IN_COLUMNS>
   static METAL_FUNC void load_block(thread simdgroup_matrix<T, 8, 8>& block,
                                     threadgroup const T* staged, int along, int k) {
@@ -82,7 +82,7 @@ struct StagedTile {
 
  private:
   // A simdgroup takes 32 neighbouring chunks, in an order in which the lanes of two neighbouring
-  // fragment rows cover every bank once. NVIDIA serves those eight together: it gains a fifth.
+  // fragment rows cover every bank once. That is a fifth faster on NVIDIA.
   static METAL_FUNC uint place_among_lanes(uint lane) {
     constexpr uint SKEW = PADDING == 0 ? 64 : PADDING * sizeof(T);  // in bytes, from line to line
     constexpr uint APART = LINE_LENGTH * sizeof(T) == 64 ? 64 / SKEW : 1;

@@ -1,8 +1,8 @@
-// A few rows times a matrix. A threadgroup computes one TILE_M x TILE_N tile, and its SIMDGROUPS
-// take turns along k. Nothing is staged: lanes fill the fragments from their own 16-byte loads.
+// Multiplies a few rows by a matrix. A threadgroup computes one TILE_M x TILE_N tile, and its
+// SIMDGROUPS interleave along k. Nothing is staged: lanes fill fragments with 16-byte loads.
 //
-// That works because a product does not care which k and which n a fragment's rows and columns
-// stand for. In the j-th product of a step, row r of b's fragment is k = r * WIDTH + j. And a
+// That works because a matmul does not care which k and which n a fragment's rows and columns
+// stand for. In the j-th matmul of a step, row r of b's fragment is k = r * WIDTH + j. And a
 // lane's pairs of columns, one from each fragment, are neighbours in the output.
 // Macros: those, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, and the epilogue's.
 #include "gemm/fragments.h"

@@ -1,4 +1,4 @@
-// The kernel of a loop whose threads are numbered by lane, then by slice, and then by row.
+// This is the kernel of a loop whose threads are numbered by lane, then by slice, and then by row.
 // The includer has defined Walk.
 #pragma once
 

@@ -1,6 +1,6 @@
 // Runs a generated program that reduces across rows, as a bias's gradient does. The innermost axis
 // is kept, and the next DEPTH - 1 hold the terms. A thread takes a few columns and one slice of the
-// terms, and writes its own result; a second kernel adds the slices. No atomics, so a fixed order.
+// terms, and writes its own result; a second kernel adds the slices, without atomics.
 // Macros: KERNEL_NAME, THREADS, and the share's.
 #include "loops/reducers.h"
 #include "loops/share.h"
@@ -29,7 +29,7 @@ struct Walk {
     return loop->rounds;
   }
 
-  // Slices take turns, so that neighbouring threads read neighbours even if there is one column.
+  // Slices interleave, so that neighbouring threads read neighbours even if there is one column.
   METAL_FUNC void seek(uint round) thread {
     UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {

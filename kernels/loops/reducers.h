@@ -1,4 +1,4 @@
-// What a thread keeps of its own terms. Each add() takes some pieces, which may not be there.
+// These are one thread's accumulators. Each add() takes some pieces, and skips those out of bounds.
 #pragma once
 
 #include "functions.h"
@@ -30,7 +30,7 @@ struct Min {
   }
 };
 
-// A cheaper Max that drops NaN. For softmax, whose sum brings it back.
+// This cheaper Max drops NaN. It suits softmax, whose sum brings the NaN back.
 struct Peak {
   static METAL_FUNC float identity() {
     return -INFINITY;
@@ -60,7 +60,7 @@ struct Fold {
   }
 };
 
-// The terms' mean. It is found from their distances to the first, so equal terms give it exactly.
+// Finds the mean from the terms' distances to the first, so equal terms give it exactly.
 struct Mean {
   float value = 0.0f;
   float count = 0.0f;
@@ -98,13 +98,13 @@ struct Mean {
     return squares;
   }
 
-  // The sum of the terms' distances from a centre.
+  // Returns the sum of the terms' distances from a centre.
   METAL_FUNC float about(float centre) const thread {
     return count * (value - centre);
   }
 };
 
-// Squared deviations from the terms' own mean, merged by Chan's formula, so that nothing cancels.
+// Sums squared deviations from the mean. Chan's formula merges them, so that nothing cancels.
 struct Deviation {
   float value = 0.0f;
   Mean mean;
@@ -126,7 +126,7 @@ struct Deviation {
     value += squares + mean.merge(own);
   }
 
-  // The same terms' squared deviations from another centre.
+  // Returns the same terms' squared deviations from another centre.
   METAL_FUNC float about(float centre) const thread {
     return value + mean.about(centre) * (mean.value - centre);
   }

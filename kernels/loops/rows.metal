@@ -46,7 +46,7 @@ struct Walk {
     reducer.template add<Own::PIECES, WIDTH>(terms.at, share.is_there);
   }
 
-  // Every thread of the row gets the result. Each reduction has its own part of the exchange, which
+  // Every thread of the row gets the result. Each reduction has its own threadgroup memory, which
   // saves a second barrier.
   template <typename Operation>
   METAL_FUNC float across_row(float value, int reduction) const thread {

@@ -1,7 +1,7 @@
-// A thread's share of a loop: a few pieces, each of WIDTH neighbours along the innermost axis.
+// A thread's share of a loop is a few pieces, each of WIDTH neighbours along the innermost axis.
 // A generated program reads its operands, and writes its results, through this.
-// Macros: DEPTH, the number of axes along which a thread's pieces lie; and ITEMS, which it
-// takes at a time in vec4s. One by one, it takes half as many.
+// Macros: DEPTH, the number of axes along which a thread's pieces lie; and ITEMS, the elements
+// that it takes at a time with vec4 loads. With scalar loads, it takes half as many.
 #pragma once
 
 #include "divisor.h"
@@ -9,7 +9,7 @@
 
 CONSTANT int LOOP_AXES = 8;
 
-// An offset as a function of the place in the loop. It may wrap around, as a negative one does.
+// An access is an offset that is linear in the loop indices. A negative one wraps around.
 struct Access {
   uint start;
   uint limit;  // if it is a guard: the offset must be under it
@@ -21,7 +21,7 @@ struct LoopParams {
   uint in_vec4;    // whether every operand can be moved four elements at a time
   uint goes_down;  // see pointwise.metal
   uint rows;
-  uint length;  // of what a row's threads walk through
+  uint length;  // the elements that a row's threads cover
   uint rounds;
   uint axes;
   Divisor lanes;  // the threads of a row
@@ -34,7 +34,7 @@ struct Items {
   T at[ITEMS];
 };
 
-// One flag for each piece.
+// A mask has one bit for each piece.
 using Mask = uint;
 CONSTANT Mask EVERYWHERE = ~0u;
 
@@ -80,7 +80,7 @@ struct Share {
     places[piece][DEPTH - 1] = index;
   }
 
-  // A guard: where a piece of a concatenation is the one that counts.
+  // Tests a guard, which picks the operand of a concatenation that a piece comes from.
   METAL_FUNC Mask within(int access) const thread {
     Mask mask = 0;
     UNROLL
@@ -98,7 +98,7 @@ struct Share {
     return offset<false>(access, item / WIDTH) + item % WIDTH * accesses[access].strides[0];
   }
 
-  // For what is the same all along a row.
+  // Reads an operand that is constant along a row.
   template <typename T>
   METAL_FUNC T read_once(device const T* buffer, int access) const thread {
     return buffer[starts[access]];
