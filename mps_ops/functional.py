@@ -1,4 +1,4 @@
-"""The operators as typed functions, with torch's argument names and the extras keyword-only."""
+"""These wrap the operators, with torch's argument names. Our own are keyword-only."""
 
 from collections.abc import Sequence
 
@@ -36,15 +36,16 @@ def linear(
     residual: Tensor | None = None,
     activation: str = "none",
 ) -> Tensor:
-    """activation(input @ weight.T + bias + residual), in one launch. The residual broadcasts.
+    """Returns activation(input @ weight.T + bias + residual), in one launch.
 
-    The activation is "none", "relu", "relu6", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh".
+    The residual broadcasts. The activation is "none", "relu", "relu6", "gelu", "gelu_tanh",
+    "silu", "sigmoid" or "tanh".
     """
     return _call_linear(input, weight, bias, residual, activation)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
-    """torch.matmul, with its batching and broadcasting."""
+    """Computes torch.matmul, with its batching and broadcasting."""
     return _call_matmul(input, other)
 
 
@@ -60,7 +61,7 @@ def conv1d(
     residual: Tensor | None = None,
     activation: str = "none",
 ) -> Tensor:
-    """activation(F.conv1d(...) + residual). The output is contiguous."""
+    """Returns activation(F.conv1d(...) + residual). The output is contiguous."""
     window = stride, padding, dilation, groups
     return _conv.forward(1, input, weight, bias, *window, residual, activation)
 
@@ -77,7 +78,7 @@ def conv2d(
     residual: Tensor | None = None,
     activation: str = "none",
 ) -> Tensor:
-    """activation(F.conv2d(...) + residual). The output is channels_last if either operand is."""
+    """Returns activation(F.conv2d(...) + residual), in channels_last if either operand is."""
     window = stride, padding, dilation, groups
     return _conv.forward(2, input, weight, bias, *window, residual, activation)
 
@@ -92,7 +93,7 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: _conv.Sizes = 1,
 ) -> Tensor:
-    """F.conv_transpose2d. The output is channels_last if either operand is."""
+    """Computes F.conv_transpose2d. The output is channels_last if either operand is."""
     return _conv.transposed(input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -103,7 +104,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """F.layer_norm, in one launch. The parameters may be float32 whatever the input is."""
+    """Computes F.layer_norm, in one launch. The parameters may be float32 whatever the input is."""
     return _call_layer_norm(input, normalized_shape, weight, bias, eps)
 
 
@@ -113,7 +114,7 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """F.rms_norm, in one launch. The weight may be float32 whatever the input is."""
+    """Computes F.rms_norm, in one launch. The weight may be float32 whatever the input is."""
     return _call_rms_norm(input, normalized_shape, weight, eps)
 
 
@@ -126,5 +127,5 @@ def group_norm(
     *,
     activation: str = "none",
 ) -> Tensor:
-    """activation(F.group_norm(...)). The output is channels_last if the input is."""
+    """Returns activation(F.group_norm(...)). The output is channels_last if the input is."""
     return _call_group_norm(input, num_groups, weight, bias, eps, activation)

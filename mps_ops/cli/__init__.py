@@ -1,4 +1,4 @@
-"""The command line: `mps-ops`, or `python -m mps_ops`."""
+"""This is the command line: `mps-ops`, or `python -m mps_ops`."""
 
 import argparse
 import sys

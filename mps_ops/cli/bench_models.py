@@ -1,4 +1,4 @@
-"""mps-ops bench --model: a whole model as stock, converted and compiled."""
+"""Times a whole model unchanged, converted and compiled, for `mps-ops bench --model`."""
 
 import argparse
 import gc
@@ -20,7 +20,7 @@ from mps_ops.runtime.device import Device
 from mps_ops.tuning.models import MODELS, Model, error_of
 
 _ROUNDS = 5
-_LARGEST_ERROR = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # stock rounds too
+_LARGEST_ERROR = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # ATen rounds too
 
 
 class Row(NamedTuple):
@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _ways(network: torch.nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
-    """One model serves for all, so that the peaks count one set of weights."""
+    """Yields each way to run the model. They share it, so peak memory counts its weights once."""
 
     def compiled() -> Callable[..., Any]:
         torch.compiler.reset()

@@ -1,4 +1,4 @@
-"""The chart of `mps-ops bench`."""
+"""Draws the chart of `mps-ops bench`."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from mps_ops.tuning.comparison import MLX, OURS, Row
 
 
 def draw(rows: list[Row], title: str, file: Path) -> None:
-    """A panel for each dtype, with each library's best right result on each shape."""
+    """Draws a panel for each dtype, with each library's fastest correct result on each shape."""
     shapes = list(dict.fromkeys(row.shape for row in rows))
     dtypes = list(dict.fromkeys(row.dtype for row in rows))
     libraries = list(dict.fromkeys(row.library for row in rows if row.library in (MLX, OURS)))

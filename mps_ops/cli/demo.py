@@ -13,7 +13,7 @@ _TOLERANCE = 1e-4
 
 
 class _Block(torch.nn.Module):
-    """A transformer's feed-forward block."""
+    """This is a transformer's feed-forward block."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -27,19 +27,19 @@ class _Block(torch.nn.Module):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """The demo takes no arguments."""
 
 
 def run(options: argparse.Namespace) -> int:
     device = open_device()
     torch.manual_seed(0)
-    stock = torch.nn.Sequential(_Block(128), _Block(128), torch.nn.Linear(128, 10))
+    original = torch.nn.Sequential(_Block(128), _Block(128), torch.nn.Linear(128, 10))
     tokens = torch.randn(2, 50, 128)
-    model = mps_ops.convert(copy.deepcopy(stock).to("mps"))
+    model = mps_ops.convert(copy.deepcopy(original).to("mps"))
 
     with torch.inference_mode(), mps_ops.trace() as trace:
         logits = model(tokens.to("mps")).cpu()
-        error = float((logits - stock.double()(tokens.double())).abs().max())
+        error = float((logits - original.double()(tokens.double())).abs().max())
 
     print(f"GPU: {device.describe()}")
     print(f"Model: two feed-forward blocks and a classifier, on input {tuple(tokens.shape)}\n")

@@ -1,4 +1,4 @@
-"""The layers that `tune` and `bench` are asked about."""
+"""Parses the layers that `tune` and `bench` are asked about."""
 
 import argparse
 import re
@@ -21,7 +21,7 @@ _DTYPE_ALIASES = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
 }
-_MOST_SIMULATED_FLOPS = 1e7
+_MAX_SIMULATED_FLOPS = 1e7
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +58,7 @@ def problems(options: argparse.Namespace, device: Device) -> list[tuple[str, Pro
         shape
         for group in asked
         for shape in group
-        if not device.simulated or len(group) == 1 or shape.flops < _MOST_SIMULATED_FLOPS
+        if not device.simulated or len(group) == 1 or shape.flops < _MAX_SIMULATED_FLOPS
     ]
     dtypes = [_DTYPES[name] for name in dict.fromkeys(options.dtype or _DTYPES)]
     return [(shape.label, _problem(shape, dtype, device)) for shape in shapes for dtype in dtypes]

@@ -40,7 +40,7 @@ def with_includes(file: str) -> str:
 
 @functools.cache
 def digest_of(patterns: tuple[str, ...]) -> str:
-    """Digests these files of kernels/ with their includes, less comments and layout."""
+    """Digests these files of kernels/ with their includes, ignoring comments and whitespace."""
     files = sorted(path for pattern in patterns for path in KERNELS.glob(pattern))
     text = "\n".join(with_includes(path.relative_to(KERNELS).as_posix()) for path in files)
     code = re.sub(r"//.*|/\*(?s:.*?)\*/|(?m:^#line .*)", "", text)

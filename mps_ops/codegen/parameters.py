@@ -10,13 +10,13 @@ from mps_ops.codegen.assembly import with_includes
 _FIELD = re.compile(r"(\w+) (\w+)(?:\[(\w+)\])?;")
 
 
-def pack(file: str, struct: str, **fields: Any) -> bytes:
+def pack(file: str, struct: str, **fields: object) -> bytes:
     return bytes(fill(file, struct, **fields))
 
 
-def fill(file: str, struct: str, **fields: Any) -> Any:
+def fill(file: str, struct: str, **fields: object) -> ctypes.Structure:
     """Returns a ctypes struct. Nested structs and arrays may be tuples. Missing fields are 0."""
-    layout = _layout(file, struct)
+    layout: type[ctypes.Structure] = _layout(file, struct)
     if unknown := [name for name in fields if not hasattr(layout, name)]:
         raise TypeError(f"{struct} has no field {unknown[0]}")
     return layout(**fields)

@@ -14,7 +14,7 @@ class Spread(enum.Enum):
     """Says how an access's offset varies among the elements of one thread."""
 
     NONE = enum.auto()
-    BY_PIECE = enum.auto()  # not along the innermost axis; in an epilogue, along that one alone
+    BY_PIECE = enum.auto()  # constant along the innermost axis; in an epilogue, only that varies
     FULL = enum.auto()
 
 

@@ -57,6 +57,7 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
         for index, dtype in enumerate(program.buffers)
     ]
     names = [f"buffer{index}" for index in range(len(pointers))]
+    params = "constant ProgramParams& program_params"
     lines = [
         f"CONSTANT int ACCESSES = {max(len(program.accesses), 1)};",
         f"CONSTANT int REDUCTIONS = {len(program.reductions)};",
@@ -66,7 +67,7 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
         f"  float scalars[{max(program.scalar_count, 1)}];",
         "};",
         "",
-        f"#define PROGRAM_BUFFERS {', '.join([*pointers, 'constant ProgramParams& program_params'])}",
+        f"#define PROGRAM_BUFFERS {', '.join([*pointers, params])}",
         f"#define PROGRAM_OPERANDS {', '.join([*names, '&program_params'])}",
         "",
         "struct Program {",

@@ -15,7 +15,7 @@ class Axis(NamedTuple):
 
 
 def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
-    """Innermost first, without axes of size 1. Two axes merge only if they do in every tensor."""
+    """Merges the axes that are adjacent in every tensor, and returns them innermost first."""
     axes: list[Axis] = []
     for size, *steps in reversed(list(zip(shape, *strides, strict=True))):
         if size == 1:
@@ -28,7 +28,7 @@ def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
 
 
 def merged(tensor: TensorMeta, start: int, end: int) -> TensorMeta | None:
-    """With these axes as one, if their strides allow it."""
+    """Returns the tensor with these axes merged, or None if their strides forbid it."""
     shape, strides = tensor.shape, tensor.strides
     axes = merge_axes(shape[start:end], strides[start:end])
     if len(axes) > 1:
@@ -45,7 +45,7 @@ def require_few_axes(axes: Sequence[object], limit: int) -> None:
 
 
 def strided_axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[object, ...]:
-    """The struct Axes of kernels/strided.h."""
+    """Returns the fields of struct Axes of kernels/strided.h."""
     axes = merge_axes(shape, strides)
     require_few_axes(axes, parameters.constant("strided.h", "MAX_AXES"))
     return len(axes), tuple(axis.size for axis in axes), tuple(axis.strides[0] for axis in axes)

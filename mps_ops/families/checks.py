@@ -1,4 +1,4 @@
-"""Checks on a call's operands, which serve real, fake and planned tensors alike."""
+"""Checks a call's operands, whether they are real, fake or planned tensors."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ def require_metal_type(dtype: torch.dtype) -> None:
 
 
 def require_alike(label: str, **operands: Operand | None) -> None:
-    """One device and one dtype; and on mps, no integers."""
+    """Raises unless the operands share a device and a dtype. On mps, integers raise too."""
     present = {name: operand for name, operand in operands.items() if operand is not None}
     (first_name, first), *others = present.items()
     for name, other in others:

@@ -1,4 +1,4 @@
-"""Operands for kernels' self-tests."""
+"""Makes operands for kernels' self-tests."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def fenced_sample(
     scale: float = 1.0,
     fence: int = 1,
 ) -> torch.Tensor:
-    """Normal values on the CPU, with `fence` NaNs at both ends of each row, to spoil an overrun."""
+    """Returns normal values with `fence` NaNs at both ends of each row, to expose an overrun."""
     *rows, length = shape
     whole = torch.full((*rows, length + 2 * fence), math.nan, dtype=dtype)
     values = torch.randn(tuple(shape), generator=generator, dtype=torch.float32) * scale

@@ -1,4 +1,4 @@
-"""What a family of kernels gives the registry, the tuner and the command line."""
+"""Defines what a family of kernels gives the registry, the tuner and the command line."""
 
 import itertools
 import random
@@ -15,7 +15,7 @@ from mps_ops.runtime.plan import Kernel
 
 
 class Problem(Protocol):
-    """All that decides which config is best for a call. It prints as one line."""
+    """A problem holds all that decides which config is best for a call. It prints as one line."""
 
     @property
     def dtype(self) -> torch.dtype: ...
@@ -25,14 +25,14 @@ class Problem(Protocol):
 
 
 class Config:
-    """One way to run a family's problems. It prints as the name that tuning.json stores."""
+    """A config is one way to run a problem. It prints as the name that tuning.json stores."""
 
     error_allowance: ClassVar[int] = 1  # times the error of a sum that is rounded once
 
 
 class Ranking(NamedTuple):
     configs: Sequence[Config]  # the legal ones, best first
-    reason: str  # for the first
+    reason: str  # why the first is first
     rejections: Mapping[Config, str]
 
 
@@ -47,12 +47,12 @@ class BenchmarkShape(NamedTuple):
 
 
 class KernelSet(NamedTuple):
-    """Kernels that `doctor` reports as one line, and that the cross-check compiles."""
+    """`doctor` reports these kernels as one line, and the macOS cross-check compiles them."""
 
     name: str
     variants: Callable[[torch.dtype], Iterator[Kernel]]  # the typical ones first
     unsupported_reason: Callable[[Device], str | None] = lambda device: None
-    typical: int = 1  # how many there are in each dtype
+    typical: int = 1  # how many typical variants each dtype has
 
     def samples(self) -> list[Kernel]:
         firsts = (itertools.islice(self.variants(dtype), self.typical) for dtype in METAL_TYPES)
@@ -77,14 +77,14 @@ SomeConfig = TypeVar("SomeConfig", bound=Config)
 
 
 class Family(ABC, Generic[SomeProblem, SomeConfig]):
-    """Its methods take only its own problems and configs, and are pure functions of them."""
+    """A family's methods see only its own problems and configs, and are pure functions of them."""
 
     name: ClassVar[str]
-    sources: ClassVar[Sequence[str]]  # globs in kernels/; an edit there retires its tuning results
+    sources: ClassVar[Sequence[str]]  # globs in kernels/; an edit there voids its tuning results
     problem_type: ClassVar[type]
     config_type: ClassVar[type[Config]]
     self_tests: ClassVar[Sequence[KernelSet]] = ()
-    # By the word that names them on the command line. The first group has all of them.
+    # Each key is a name on the command line. The first group must hold all of the shapes.
     benchmark_shapes: ClassVar[Mapping[str, Sequence[BenchmarkShape]]] = {}
     shape_example: ClassVar[str] = ""
 
@@ -93,7 +93,7 @@ class Family(ABC, Generic[SomeProblem, SomeConfig]):
 
     @abstractmethod
     def bucket(self, problem: SomeProblem) -> str:
-        """Names the problems that share one measurement."""
+        """Returns a key for the problems that share one measurement."""
 
     @abstractmethod
     def workload(self, problem: SomeProblem) -> Workload: ...

@@ -1,4 +1,4 @@
-"""What the tuner found on this kind of Mac. docs/tuning.md describes the file."""
+"""Stores the tuner's results for each kind of Mac. docs/tuning.md describes the file."""
 
 import functools
 import json
@@ -32,7 +32,7 @@ Results = dict[Machine, dict[str, "Measurement"]]
 class Measurement(NamedTuple):
     winner: str  # a config as it prints, or ATEN
     best_config: str  # the winner among ours
-    problem: str  # the one that stood for its bucket
+    problem: str  # the one that was timed for the whole bucket
     microseconds: Mapping[str, float]
 
 
@@ -60,9 +60,8 @@ def find(problem: Problem, device: Device) -> Measurement | None:
 def store(problem: Problem, device: Device, measurement: Measurement) -> None:
     file = path()
     pending = _unsaved.setdefault(file, {})
-    pending.setdefault(_machine(problem, device), {})[family_of(problem).bucket(problem)] = (
-        measurement
-    )
+    bucket = family_of(problem).bucket(problem)
+    pending.setdefault(_machine(problem, device), {})[bucket] = measurement
     try:
         target = Path(os.path.realpath(file))  # so that all links to one file share a lock
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Forcing a config. Each forced config has a number, its variant, which joins the cache's key."""
+"""Forces a config. Each forced config has an id, which is part of the plan cache's key."""
 
 import threading
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 @contextmanager
 def override(config: Config) -> Iterator[None]:
-    """Forces one of `candidates()` on every product in this process, backward passes included."""
+    """Forces one of `candidates()` on every call that can use it, in all threads and backward."""
     if not isinstance(config, Config):
         raise TypeError(f"override takes a config from registry.candidates(), not {config!r}")
     override_id = override_id_of(config)

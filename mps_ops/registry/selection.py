@@ -1,4 +1,4 @@
-"""Chooses a config. An override outranks this Mac's measurements, and those the heuristics."""
+"""Chooses a config. An override comes first, then this Mac's measurements, then heuristics."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
@@ -14,11 +14,11 @@ from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 PLANNERS: dict[str, Callable[..., object]] = {}  # each operator adds its own, by its name
-LISTENERS: list[Callable[[Problem], None]] = []  # each hears of every problem that is planned
+LISTENERS: list[Callable[[Problem], None]] = []  # called with every problem that is planned
 
 
 class _Probe(Plan):
-    """A plan that stops at the first problem, to read it."""
+    """Planning stops at the first problem, so that it can be read."""
 
 
 class _Found(Exception):

@@ -1,4 +1,4 @@
-"""A real call that stands for a problem, which the tuner checks and times."""
+"""Turns a problem into a real call, which the tuner checks and times."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -11,7 +11,10 @@ ToMlx = Callable[[Tensor], Any]
 
 
 class Workload(ABC):
-    """A whole result in float64 would take the CPU too long, so only a sample is compared."""
+    """Only a sample is checked, as a whole result in float64 would take the CPU too long.
+
+    The call is repeated on the same arguments, so its writes must not change its first result.
+    """
 
     baseline: ClassVar[str]  # the function that `bench` names for ATen
 
@@ -27,8 +30,8 @@ class Workload(ABC):
     def expected(self) -> Tensor:
         """Returns what the sample should be, in float64."""
 
-    def on_mlx(self, mx: ModuleType, array: ToMlx) -> Callable[[], object] | None:
-        """Returns the same work in MLX, whose result has the axes of ours, if it has such."""
+    def on_mlx(self, mx: ModuleType, array: ToMlx) -> Callable[[], Any] | None:
+        """Returns the same call in MLX, if there is one. Its result has our order of axes."""
         return None
 
 

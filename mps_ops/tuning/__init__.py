@@ -1,1 +1,1 @@
-"""Private. Measuring on the user's Mac. It sits above ops/, as it runs the operators."""
+"""This private package times kernels on the user's Mac, by running the operators."""

@@ -1,4 +1,4 @@
-"""One layer, timed on our kernels, on ATen and on MLX."""
+"""Times one layer on our kernels, on ATen and on MLX."""
 
 import math
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ class _Entrant(NamedTuple):
     fault: str | None
 
 
-def compare(label: str, problem: Problem, most_configs: int | None) -> list[Row]:
+def compare(label: str, problem: Problem, max_configs: int | None) -> list[Row]:
     runner = Runner(problem)
     baseline, aten_result = runner.workload.baseline, runner.aten_result()
 
@@ -52,11 +52,11 @@ def compare(label: str, problem: Problem, most_configs: int | None) -> list[Row]
     entrants = {baseline: entrant(baseline, runner.aten(), aten_result)}
     if on_mlx := _on_mlx(runner):
         entrants[MLX] = entrant(MLX, *on_mlx)
-    for config in runner.candidates()[:most_configs]:
+    for config in runner.candidates()[:max_configs]:
         if (result := runner.result_of(config)) is not None:
             entrants[str(config)] = entrant(OURS, runner.ours(config), result, config)
 
-    timings = timing.race({name: each.contender for name, each in entrants.items()}, entrants)
+    timings = timing.race({name: entry.contender for name, entry in entrants.items()}, entrants)
     m, k, n = (getattr(problem, side, None) for side in "mkn")
     return [
         Row(
@@ -92,7 +92,7 @@ def _on_mlx(runner: Runner) -> tuple[timing.Contender, Tensor] | None:
         mx.eval(made)
         return made
 
-    call: Any = runner.workload.on_mlx(mx, array)
+    call = runner.workload.on_mlx(mx, array)
     if call is None:
         return None
     result = torch.from_numpy(numpy.array(call().astype(mx.float32))).to(dtype)

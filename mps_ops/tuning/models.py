@@ -1,4 +1,4 @@
-"""Five well-known models with random weights: at their real sizes, or tiny for the simulator."""
+"""Builds well-known models with random weights, at full size or tiny for the simulator."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,27 +15,26 @@ class Example(NamedTuple):
 class Model(NamedTuple):
     title: str
     build: Callable[[bool], Example]  # on the default device; tiny if it is given True
-    unit: str | None  # of what a step gets through
+    unit: str | None  # in which throughput is counted
     library: str = "transformers"
 
     def example(self, device: str, dtype: torch.dtype, small: bool = False) -> Example:
-        """In eval mode. The model gives a tuple, whose first item is its result."""
+        """Returns the model in eval mode, and its inputs. Its result comes first in a tuple."""
         with torch.device(device):
             model, inputs = self.build(small)
         _calibrate(model, inputs)
 
-        def cast(value: Any) -> Any:
-            is_float = isinstance(value, Tensor) and value.is_floating_point()
-            return value.to(dtype) if is_float else value
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
         named = {name: cast(value) for name, value in inputs.items()}
         return Example(torch.nn.Module.to(model, dtype).eval(), {**named, "return_dict": False})
 
 
 @torch.no_grad()
-def _calibrate(model: torch.nn.Module, inputs: dict[str, Any]) -> None:
-    """With BatchNorm's initial statistics, a deep model's activations leave float16's range."""
-    norms = [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]
+def _calibrate(model: torch.nn.Module, inputs: dict[str, Tensor]) -> None:
+    """Sets BatchNorm's statistics. With the initial ones, a deep model overflows float16."""
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
     for norm in norms:
         norm.momentum = 1.0
     if norms:
@@ -43,15 +42,15 @@ def _calibrate(model: torch.nn.Module, inputs: dict[str, Any]) -> None:
 
 
 def error_of(result: Tensor, expected: Tensor) -> float:
-    """The norm of the difference, over that of what is expected."""
+    """Returns the relative error, in the L2 norm."""
     return float((result.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _tokens(config: Any, count: int) -> dict[str, Any]:
-    return {"input_ids": torch.randint(config.vocab_size, (1, count))}
+def _tokens(vocab_size: int, count: int) -> dict[str, Tensor]:
+    return {"input_ids": torch.randint(vocab_size, (1, count))}
 
 
-def _images(small: bool) -> dict[str, Any]:
+def _images(small: bool) -> dict[str, Tensor]:
     return {"pixel_values": torch.randn((4, 3, 32, 32) if small else (32, 3, 224, 224))}
 
 
@@ -60,7 +59,7 @@ def _gpt2(small: bool) -> Example:
 
     tiny: Any = {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 64}
     config = GPT2Config(**tiny, bos_token_id=0, eos_token_id=0) if small else GPT2Config()
-    return Example(GPT2LMHeadModel(config), _tokens(config, 24 if small else 1024))
+    return Example(GPT2LMHeadModel(config), _tokens(config.vocab_size, 24 if small else 1024))
 
 
 def _llama(small: bool) -> Example:
@@ -75,7 +74,7 @@ def _llama(small: bool) -> Example:
         num_key_value_heads=2 if small else 8,
         tie_word_embeddings=True,
     )
-    return Example(LlamaForCausalLM(config), _tokens(config, 24 if small else 512))
+    return Example(LlamaForCausalLM(config), _tokens(config.vocab_size, 24 if small else 512))
 
 
 def _resnet(small: bool) -> Example:
@@ -90,7 +89,7 @@ def _resnet(small: bool) -> Example:
 def _mobilenet(small: bool) -> Example:
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
-    # Padded by the convolutions themselves, as torchvision's is.
+    # As in torchvision, there are no separate padding layers.
     config = MobileNetV2Config(tf_padding=False, depth_multiplier=0.1 if small else 1.0)
     config.num_labels = 1000
     return Example(MobileNetV2ForImageClassification(config), _images(small))

@@ -1,4 +1,4 @@
-"""Times contenders in interleaved rounds, so that heat and other programs weigh on all alike."""
+"""Times contenders in interleaved rounds, so that throttling and load affect all alike."""
 
 import statistics
 import time
@@ -9,10 +9,10 @@ Contender = Callable[[int], object]  # does its work this many times, and waits 
 
 _ROUNDS = 7
 _ROUNDS_FOR_ALL = 2
-_HOPELESS = 1.5  # times the best
+_HOPELESS = 1.5  # a contender that is this many times slower than the best drops out
 _ROUND_SECONDS = 0.01  # far above the cost of waiting for the GPU
-_MOST_REPEATS = 1000
-_LEAST_NOISE = 0.03
+_MAX_REPEATS = 1000
+_MIN_NOISE = 0.03
 
 
 class Timing(NamedTuple):
@@ -24,17 +24,17 @@ class Timing(NamedTuple):
 
     @property
     def spread(self) -> float:
-        """Between the quartiles, as a share of the median."""
+        """Returns the interquartile range, as a share of the median."""
         low, _, high = statistics.quantiles(self.samples, method="inclusive")
         return (high - low) / self.seconds
 
     def beats(self, other: "Timing") -> bool:
-        """By more than the noise."""
-        return self.seconds * (1 + max(_LEAST_NOISE, self.spread, other.spread)) < other.seconds
+        """Returns whether it is faster by more than the noise."""
+        return self.seconds * (1 + max(_MIN_NOISE, self.spread, other.spread)) < other.seconds
 
 
 def race(contenders: Mapping[str, Contender], to_the_end: Collection[str]) -> dict[str, Timing]:
-    """Those that are far behind drop out early, unless they are in `to_the_end`."""
+    """Times each contender. One that is far behind drops out, unless it is in `to_the_end`."""
     repeats = {name: _repeats_for(contender) for name, contender in contenders.items()}
     timings = {name: Timing([]) for name in contenders}
     running = list(contenders)
@@ -50,11 +50,11 @@ def race(contenders: Mapping[str, Contender], to_the_end: Collection[str]) -> di
 
 
 def _repeats_for(contender: Contender) -> int:
-    """Warms it up, too."""
+    """Warms the contender up, and returns how many calls fill a round."""
     repeats = 1
     for _ in range(3):
         wanted = round(_ROUND_SECONDS / _seconds_per_call(contender, repeats))
-        repeats = max(1, min(wanted, _MOST_REPEATS))
+        repeats = max(1, min(wanted, _MAX_REPEATS))
     return repeats
 
 

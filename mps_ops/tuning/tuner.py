@@ -1,4 +1,4 @@
-"""Finds the fastest right way to run each problem, and stores it."""
+"""Finds the fastest correct config for each problem, and stores it."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -19,12 +19,12 @@ from mps_ops.tuning.runner import Runner
 
 @contextmanager
 def tune() -> Iterator[None]:
-    """Notes each product that the block calls, measures the new ones at its end, and remembers."""
+    """Records the block's problems. At its end, measures the new ones and stores the results."""
     required_device()
     problems: list[Problem] = []
     listener = problems.append
     selection.LISTENERS.append(listener)
-    _C.clear_plan_cache()  # a cached call would go unheard
+    _C.clear_plan_cache()  # a cached call would not reach the listener
     try:
         yield
     finally:
@@ -34,7 +34,7 @@ def tune() -> Iterator[None]:
 
 
 def tune_each(problems: Iterable[Problem], *, again: bool = False) -> Iterator[Measurement]:
-    """Each result is stored before the next is begun, so an interruption loses only one."""
+    """Measures the problems and stores each result at once, so an interruption loses only one."""
     device = required_device()
     by_bucket = {
         (type(problem), family_of(problem).bucket(problem)): problem
@@ -56,19 +56,19 @@ def _measure(problem: Problem, device: Device) -> Measurement | None:
     contenders = {
         str(config): runner.ours(config)
         for config in runner.candidates()
-        if _is_right(config, runner.result_of(config), runner)
+        if _is_correct(config, runner.result_of(config), runner)
     }
     if not contenders:
         return None
     ours = list(contenders)
-    if _is_right(None, runner.aten_result(), runner):
+    if _is_correct(None, runner.aten_result(), runner):
         contenders[ATEN] = runner.aten()
 
     incumbent = ours[0]
     timings = timing.race(contenders, to_the_end=(incumbent, ATEN))
     challengers = [name for name in ours if timings[name].beats(timings[incumbent])]
     best = min(challengers, key=lambda name: timings[name].seconds, default=incumbent)
-    # In the simulator, ATen is the CPU's BLAS: no rival for a GPU kernel.
+    # In the simulator, ATen is the CPU's BLAS, so the comparison would mean nothing.
     aten_wins = ATEN in timings and timings[ATEN].beats(timings[best]) and not device.simulated
 
     ranked = sorted(timings, key=lambda name: timings[name].seconds)
@@ -77,8 +77,8 @@ def _measure(problem: Problem, device: Device) -> Measurement | None:
     return Measurement(ATEN if aten_wins else best, best, str(problem), microseconds)
 
 
-def _is_right(config: Config | None, result: Tensor | None, runner: Runner) -> bool:
-    """No config stands for ATen."""
+def _is_correct(config: Config | None, result: Tensor | None, runner: Runner) -> bool:
+    """Checks a result, and warns if it is wrong. A config of None means ATen."""
     if result is None:
         return False
     if fault := runner.fault_in(result, config):

@@ -1,1 +1,1 @@
-"""Convolution in its three passes: implicit GEMM, depthwise and Winograd."""
+"""This family runs convolution's three passes by implicit GEMM, depthwise or Winograd."""

@@ -1,4 +1,4 @@
-"""The kinds of kernel that only convolutions have."""
+"""Defines the configs that only convolutions have."""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -12,7 +12,7 @@ WINOGRAD_SCRATCH_LIMIT = 256_000_000  # bytes
 WINOGRAD_PLANES = 16
 
 _STAGED_TAP_BYTES = 144  # see kernels/conv/depthwise.metal
-_LONGEST_LINE = 40  # vec4s, which a thread keeps in registers
+_MAX_LINE = 40  # vec4s, which a thread keeps in registers
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ class DepthwiseConfig(GemmConfig):
         if self.mismatch(problem) or not isinstance(problem, ConvProblem):
             return 0
         down, across = problem.window_axes
-        return (
-            down.taps * across.taps * _STAGED_TAP_BYTES * (problem.role is not ConvPass.WEIGHT_GRAD)
-        )
+        stages_weight = problem.role is not ConvPass.WEIGHT_GRAD
+        return down.taps * across.taps * _STAGED_TAP_BYTES * stages_weight
 
     def mismatch(self, problem: GemmProblem) -> str | None:
         if not (
@@ -47,8 +46,8 @@ class DepthwiseConfig(GemmConfig):
             return "takes one row at a time under a dilation, and for a weight's gradient"
         if self.tile_m > 1 and down.stride >= down.taps:
             return "takes one row at a time where rows share no line"
-        if (self.tile_n - 1) * across.stride + across.reach > _LONGEST_LINE:
-            return f"cannot hold a line of over {_LONGEST_LINE} pixels"
+        if (self.tile_n - 1) * across.stride + across.reach > _MAX_LINE:
+            return f"cannot hold a line of over {_MAX_LINE} pixels"
         return None
 
 
@@ -80,7 +79,7 @@ class WinogradConfig(SimdgroupConfig):
         if not isinstance(problem, ConvProblem) or problem.role is ConvPass.WEIGHT_GRAD:
             return "is for convolutions, forward or transposed"
         shape = problem.shape
-        windows = {(each.taps, each.stride, each.dilation) for each in shape.window_axes}
+        windows = {(axis.taps, axis.stride, axis.dilation) for axis in shape.window_axes}
         if windows != {(3, 1, 1)} or shape.groups > 1:
             return "is for 3 x 3 windows with no stride, dilation or groups"
         if problem.dtype == torch.bfloat16:

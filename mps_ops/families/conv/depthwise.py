@@ -1,8 +1,7 @@
-"""Convolutions with one channel and one filter in each group."""
+"""Plans convolutions with one channel and one filter in each group."""
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ from mps_ops.runtime.plan import Plan, SelfTest
 
 _CHANNELS = 32  # of a threadgroup, as in kernels/conv/depthwise_line.h
 _VEC4S = _CHANNELS // 4
-_LEAST_BLOCKS_IN_A_SLICE = 16
+_MIN_BLOCKS_PER_SLICE = 16
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class DepthwiseKernel(ConvKernel):
     def _specialisation(self) -> tuple[str, str, Macros]:
         down, across = self.down, self.across
         window = f"k{down.taps}x{across.taps} s{down.stride}x{across.stride} d{across.dilation}"
-        vec4s = "".join("v" if each else "s" for each in (self.source_in_vec4, self.rest_in_vec4))
+        vec4s = "".join("v" if flag else "s" for flag in (self.source_in_vec4, self.rest_in_vec4))
         is_grad = self.role is ConvPass.WEIGHT_GRAD
         macros: Macros = {
             "BLOCK_DOWN": self.tile.tile_m,
@@ -69,14 +68,10 @@ class DepthwiseKernel(ConvKernel):
             )
 
     def launch_slices(self, plan: Plan, conv: Conv, count: int) -> None:
-        """Of a weight's gradient. `conv.out` is the first."""
+        """Computes a weight's gradient as `count` partial sums. `conv.out` is the first."""
         (sweeps,) = sweeps_of(conv.role, conv.shape)
         fields, blocks = self._fields(conv, sweeps)
-        fields.update(
-            slices=count,
-            slice_depth=cdiv(blocks, count),
-            slice_stride=conv.out.numel,
-        )
+        fields.update(slices=count, slice_depth=cdiv(blocks, count), slice_stride=conv.out.numel)
         simdgroups = self.tile.threads // SIMDGROUP_WIDTH
         plan.launch(
             self,
@@ -88,8 +83,8 @@ class DepthwiseKernel(ConvKernel):
             flops=conv.shape.flops,
         )
 
-    def _fields(self, conv: Conv, sweeps: Sweeps) -> tuple[dict[str, Any], int]:
-        """And the number of blocks."""
+    def _fields(self, conv: Conv, sweeps: Sweeps) -> tuple[dict[str, object], int]:
+        """Returns the fields of ConvParams, and the number of blocks."""
         down = cdiv(sweeps.down.most_outputs, self.tile.tile_m)
         across = cdiv(sweeps.across.most_outputs, self.tile.tile_n)
         fields = conv.fields(sweeps) | {
@@ -118,16 +113,16 @@ class DepthwiseKernel(ConvKernel):
 
 
 def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfig) -> bool:
-    """Adds its launches, unless its kernel has been disabled."""
+    """Adds the config's launches, or returns False if its kernel is disabled."""
     is_grad = conv.role is ConvPass.WEIGHT_GRAD
     planned = conv.with_channels_adjacent(as_if_copied)
-    down, across = (each._replace(size=0, before=0, after=0) for each in problem.window_axes)
+    down, across = (axis._replace(size=0, before=0, after=0) for axis in problem.window_axes)
     kernel = DepthwiseKernel(
         conv.role,
         problem.dtype,
         Epilogue(widens=True) if is_grad else problem.epilogue,
         config.unscheduled(),
-        down._replace(dilation=1),  # which is read at run time
+        down._replace(dilation=1),  # the real dilation is read at run time
         across,
         source_in_vec4=lies_in_vectors(planned.source, 4),
         rest_in_vec4=lies_in_vectors(planned.other if is_grad else conv.out, 4),
@@ -145,7 +140,7 @@ def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConf
 
 
 def _slice_count(plan: Plan, problem: ConvProblem, config: GemmConfig) -> int:
-    for_each_slice = cdiv(problem.shape.groups, _CHANNELS) * problem.shape.down.taps
-    to_fill = 2 * SIMDGROUPS_TO_FILL_A_CORE * plan.device.cores // for_each_slice
-    by_depth = problem.k // (config.tile_n * _LEAST_BLOCKS_IN_A_SLICE)
+    simdgroups_per_slice = cdiv(problem.shape.groups, _CHANNELS) * problem.shape.down.taps
+    to_fill = 2 * SIMDGROUPS_TO_FILL_A_CORE * plan.device.cores // simdgroups_per_slice
+    by_depth = problem.k // (config.tile_n * _MIN_BLOCKS_PER_SLICE)
     return max(min(to_fill, by_depth, max_splits(problem)), 1)

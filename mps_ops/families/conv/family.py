@@ -22,7 +22,7 @@ class ConvFamily(GemmFamily[ConvProblem]):
     self_tests = kernel_sets.KERNEL_SETS
     benchmark_shapes = shapes.BENCHMARK_SHAPES
     shape_example = "8x64x56x56,o128,k3,s2,p1"
-    most_splits = 256  # a weight's gradient sums over far more terms than MLX's GEMMs do
+    split_limit = 256  # a weight's gradient sums over far more terms than MLX's GEMMs do
 
     def tiles(self, problem: ConvProblem) -> Sequence[GemmConfig]:
         return tiles.TILES if problem.gathers else super().tiles(problem)

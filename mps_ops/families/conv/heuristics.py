@@ -1,4 +1,4 @@
-"""The tiles that we expect to be best for a convolution. None is measured on an Apple GPU."""
+"""Guesses the best tiles for a convolution. No guess has been measured on an Apple GPU."""
 
 import math
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from mps_ops.runtime.device import Device
 
 # MLX takes Winograd from 4096 pixels and 128 channels. Ours has smaller blocks, which cost less
 # accuracy but save less, so it needs more channels to pay for its transforms.
-_LEAST_PIXELS_FOR_WINOGRAD = 4096
-_LEAST_CHANNELS_FOR_WINOGRAD = 512
+_MIN_PIXELS_FOR_WINOGRAD = 4096
+_MIN_CHANNELS_FOR_WINOGRAD = 512
 
 
 def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Choice]:
@@ -29,8 +29,8 @@ def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Choice]:
         rule = gemm_tiles.MPP_STAGED, "64 channels of 64 pixels, as in PyTorch's MPP convolution"
         yield heuristics.shrunk(rule, [gemm_tiles.MPP_SMALL], problem, device)
     elif (
-        problem.m >= _LEAST_PIXELS_FOR_WINOGRAD
-        and min(shape.channels, shape.filters) >= _LEAST_CHANNELS_FOR_WINOGRAD
+        problem.m >= _MIN_PIXELS_FOR_WINOGRAD
+        and min(shape.channels, shape.filters) >= _MIN_CHANNELS_FOR_WINOGRAD
     ):
         yield tiles.WINOGRAD, "a large 3 x 3 layer, as in MLX"
     if problem.n > 32 and (problem.m >= 8192 or problem.role is ConvPass.WEIGHT_GRAD):
@@ -41,7 +41,7 @@ def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Choice]:
 
 
 def _depthwise_tiles(problem: ConvProblem, device: Device) -> list[DepthwiseConfig]:
-    """Those that leave a threadgroup for each core, and the smallest."""
+    """Returns the tiles that leave a threadgroup for each core, and always the smallest."""
     work = problem.batch * (problem.k if problem.role is ConvPass.WEIGHT_GRAD else problem.m)
     return [
         tile
@@ -65,6 +65,6 @@ def aten_may_be_faster(problem: ConvProblem, device: Device) -> bool:
 
 
 def gains_from_matrix_units(problem: ConvProblem) -> bool:
-    """Windows overlap, so the tensors' own sizes count. Few filters fill little of a unit."""
+    """Counts the tensors' own sizes, since windows overlap. Few filters underfill a unit."""
     elements = sum(math.prod(problem.shape.of(name)) for name in ("input", "weight", "output"))
     return problem.n > 16 and heuristics.gains_from_matrix_units(problem, elements)

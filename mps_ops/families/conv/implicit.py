@@ -1,4 +1,4 @@
-"""Implicit GEMM, on either core, whole or split along k."""
+"""Plans implicit GEMM, on simdgroup matrices or MPP, with or without split-K."""
 
 import functools
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _REDUCE_THREADS = 128
 
 @dataclass(frozen=True)
 class ImplicitKernel(ConvKernel):
-    tile: GemmConfig  # without a schedule
+    tile: GemmConfig  # without split-K
     a: OperandLayout
     b: OperandLayout
 
@@ -63,7 +63,7 @@ class ImplicitKernel(ConvKernel):
             )
 
     def self_test(self, generator: torch.Generator) -> SelfTest:
-        """Whole tiles and ragged ones, padding, strides, a dilation and two groups."""
+        """Covers whole and ragged tiles, padding, strides, a dilation and two groups."""
         summed = 24 if self.a.vectorized or (self.b.vectorized and self.b.k_contiguous) else 11
         is_even = self.epilogue.paired_loads or (self.b.vectorized and not self.b.k_contiguous)
         columns = ragged(self.tile.tile_n, in_vectors=bool(is_even))
@@ -117,20 +117,18 @@ def _rows(conv: Conv, sweeps: Sweeps) -> int:
 
 
 def try_implicit(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfig) -> bool:
-    """Adds its launches, unless one of its kernels has been disabled."""
+    """Adds the config's launches, or returns False if one of its kernels is disabled."""
     role, dtype, epilogue = problem.role, problem.dtype, problem.epilogue
     if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(dtype)):
         return False
-    one_by_one = epilogue._replace(paired_loads=0)
+    unpaired = epilogue._replace(paired_loads=0)
     depth = split_k_length(problem, config)
     if depth:
         epilogue = Epilogue(widens=True)
     elif isinstance(config, MppConfig) or problem.n % 2:
-        epilogue = one_by_one
+        epilogue = unpaired
     kernel = ImplicitKernel(role, dtype, epilogue, config.unscheduled(), problem.a, problem.b)
-    reduce = (
-        SplitKReduceKernel(role, dtype, one_by_one) if depth and one_by_one != Epilogue() else None
-    )
+    reduce = SplitKReduceKernel(role, dtype, unpaired) if depth and unpaired != Epilogue() else None
     if not plan.can_use(kernel) or (reduce and not plan.can_use(reduce)):
         return False
 

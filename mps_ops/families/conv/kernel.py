@@ -1,4 +1,4 @@
-"""What the kernels in kernels/conv/ have in common."""
+"""Names and assembles the kernels in kernels/conv/."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class ConvKernel(Kernel):
 
     @abstractmethod
     def _specialisation(self) -> tuple[str, str, Macros]:
-        """Its file, its part of the name, and its own macros."""
+        """Returns its file, its part of the kernel name, and its own macros."""
 
     @property
     def name(self) -> str:

@@ -1,4 +1,4 @@
-"""Every variant of the convolution kernels. Each set starts with three typical ones."""
+"""Lists every variant of the convolution kernels, the typical ones first."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -56,7 +56,7 @@ def _implicit(own_tiles: Sequence[GemmConfig]) -> Callable[[torch.dtype], Iterat
 
 
 class _Gathered(GemmProblem):
-    """All that a tile needs to know of a convolution."""
+    """This is all that a tile needs to know of a convolution."""
 
     gathers = True
 

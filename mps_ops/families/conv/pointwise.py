@@ -1,4 +1,4 @@
-"""A 1 x 1 convolution as a plain GEMM, in either layout and with no copy."""
+"""Plans a 1 x 1 convolution as a plain GEMM, in either layout and with no copy."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from mps_ops.runtime.tensor_meta import TensorMeta
 
 
 def as_gemm(conv: Conv) -> Gemm | None:
-    """None if it is not one, as its operands lie."""
+    """Returns the convolution as a GEMM, or None if its window or its strides forbid that."""
     if not conv.shape.is_pointwise:
         return None
     if conv.role is ConvPass.WEIGHT_GRAD:
@@ -31,7 +31,7 @@ def as_gemm(conv: Conv) -> Gemm | None:
 
 
 def _planes(image: TensorMeta) -> Any:
-    """None unless its pixels can be read as one axis."""
+    """Returns the image as (batch, channels, pixels), or None if its pixels do not merge."""
     return merged(image.permuted(0, 3, 1, 2), 2, 4)
 
 

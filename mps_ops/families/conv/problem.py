@@ -1,4 +1,4 @@
-"""What the registry is asked about a convolution. kernels/conv/params.h explains the terms."""
+"""Describes a convolution to the registry. kernels/conv/params.h explains the terms."""
 
 import enum
 import math
@@ -25,7 +25,7 @@ class ConvPass(enum.Enum):
 
 
 class WindowAxis(NamedTuple):
-    """How the window moves along one axis of the input."""
+    """Says how the window moves along one axis of the input."""
 
     size: int
     taps: int
@@ -51,16 +51,14 @@ class WindowAxis(NamedTuple):
         return min(self.stride, self.size)
 
     def largest_phase(self) -> "WindowAxis":
-        """Of the transposed convolution, as a forward one."""
+        """Returns the transposed convolution's largest phase, as a forward convolution."""
         common = math.gcd(self.stride, self.dilation)
-        window_axis = WindowAxis(
-            0, cdiv(self.taps * common, self.stride), 1, self.dilation // common
-        )
-        return window_axis._replace(size=cdiv(self.size, self.stride) + window_axis.reach - 1)
+        phase = WindowAxis(0, cdiv(self.taps * common, self.stride), 1, self.dilation // common)
+        return phase._replace(size=cdiv(self.size, self.stride) + phase.reach - 1)
 
 
 class ConvShape(NamedTuple):
-    """In the terms of the forward convolution, whatever the role."""
+    """These are the sizes of the forward convolution, whatever the pass."""
 
     images: int
     channels: int
@@ -70,7 +68,7 @@ class ConvShape(NamedTuple):
     across: WindowAxis
 
     def of(self, operand: str) -> tuple[int, int, int, int]:
-        """The shape that torch gives the input, the weight or the output."""
+        """Returns the shape that torch gives the input, the weight or the output."""
         if operand == "weight":
             return self.filters, self.channels // self.groups, self.down.taps, self.across.taps
         if operand == "input":
@@ -82,7 +80,7 @@ class ConvShape(NamedTuple):
         return self.down, self.across
 
     def window_axes_in(self, role: ConvPass) -> tuple[WindowAxis, WindowAxis]:
-        """As a kernel meets them."""
+        """Returns the window axes that this pass's kernel sees."""
         if role is ConvPass.TRANSPOSED:
             return self.down.largest_phase(), self.across.largest_phase()
         return self.window_axes
@@ -98,11 +96,11 @@ class ConvShape(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         return self.groups == 1 and all(
-            each == WindowAxis(each.size, 1) for each in self.window_axes
+            axis == WindowAxis(axis.size, 1) for axis in self.window_axes
         )
 
     def describe_window(self) -> str:
-        """As in "3x3 stride2x2 groups8"."""
+        """Returns words such as "3x3 stride2x2 groups8"."""
         down, across = self.window_axes
         words = [f"{down.taps}x{across.taps}"]
         if (down.stride, across.stride) != (1, 1):
@@ -116,12 +114,12 @@ class ConvShape(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvProblem(GemmProblem):
-    """With the GEMM that it amounts to, whose batch counts groups and phases."""
+    """The inherited fields are its implicit GEMM's, whose batch counts groups and phases."""
 
     role: ConvPass
     shape: ConvShape
-    channels_last: tuple[bool, bool, bool]  # as the source, the other and the result are given
-    is_plain: bool = False  # a 1 x 1 convolution whose operands are matrices as they lie
+    channels_last: tuple[bool, bool, bool]  # for the source, the other operand and the result
+    is_plain: bool = False  # a 1 x 1 convolution whose operands are matrices without a copy
 
     @property
     def gathers(self) -> bool:
@@ -137,7 +135,7 @@ class ConvProblem(GemmProblem):
 
     @property
     def orientation(self) -> str:
-        layouts = "/".join("BHWC" if each else "BCHW" for each in self.channels_last)
+        layouts = "/".join("BHWC" if flag else "BCHW" for flag in self.channels_last)
         return f"conv {self.role} {self.shape.describe_window()} {layouts}"
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""The self-test that a convolution kernel makes of a small problem."""
+"""Builds the self-test that the convolution kernels share."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,13 +21,13 @@ def in_bhwc(shape: ConvShape, operand: str) -> tuple[int, int, int, int]:
 
 
 def unit_scale(role: ConvPass, shape: ConvShape) -> float:
-    """For the other operand, to make results of order 1."""
-    products_for_each = shape.flops / 2 / max(torch.Size(shape.of(role.result)).numel(), 1)
-    return float(max(products_for_each, 1) ** -0.5)
+    """Returns the scale of the other operand that makes results of order 1."""
+    terms_per_result = shape.flops / 2 / max(torch.Size(shape.of(role.result)).numel(), 1)
+    return float(max(terms_per_result, 1) ** -0.5)
 
 
 class Sample:
-    """NaN-fenced operands in BHWC, named as in Conv, and what they should give."""
+    """Holds NaN-fenced operands in BHWC, named as in Conv, and computes what they should give."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Sample:
     ) -> None:
         self.role, self.shape, self.dtype, self.epilogue = role, shape, dtype, epilogue
         self._generator = generator
-        source, other, out = (in_bhwc(shape, name) for name in role.value)
+        source, other = (in_bhwc(shape, name) for name in role.operands)
         # A forward weight must be a matrix. A fence of 8 leaves vectors aligned if the sizes do.
         stored = (other[0], torch.Size(other[1:]).numel()) if role is ConvPass.FORWARD else other
         scale = unit_scale(role, shape)
@@ -61,7 +61,7 @@ class Sample:
     def self_test(
         self, launch: Callable[..., None], *scratch: Tensor, sums: Tensor | None = None
     ) -> SelfTest:
-        """`launch` takes (plan, conv, *scratch), and is to finish these sums."""
+        """Tests that `launch(plan, conv, *scratch)` gives the epilogue of `sums`."""
 
         def plan_conv(
             plan: Plan, metas: Sequence[TensorMeta], out: TensorMeta, fused: EpilogueBinding | None

@@ -1,4 +1,4 @@
-"""Convolutions to measure on, from public models, and the notation that names one."""
+"""Lists convolutions to benchmark, from public models, and parses their notation."""
 
 import math
 import re
@@ -51,13 +51,13 @@ REFERENCE_CONVS = (
 
 
 def parse_conv(text: str) -> ConvShape:
-    """A kernel, stride, padding or dilation is one number, or two as in 1x3."""
+    """Parses NOTATION. A kernel, stride, padding or dilation is one number, or two as in 1x3."""
     found = re.fullmatch(_PATTERN, text, re.ASCII)
     if not found:
         raise ValueError(f"expected {NOTATION}, not {text!r}")
     images, channels, height, width, filters, *pairs, groups = found.groups()
-    down = [int(each or default) for each, default in zip(pairs[::2], "1101", strict=True)]
-    across = [int(each or default) for each, default in zip(pairs[1::2], down, strict=True)]
+    down = [int(given or default) for given, default in zip(pairs[::2], "1101", strict=True)]
+    across = [int(given or default) for given, default in zip(pairs[1::2], down, strict=True)]
     window_axes = [
         WindowAxis(int(size), taps, stride, dilation, padding, padding)
         for size, (taps, stride, padding, dilation) in ((height, down), (width, across))
@@ -65,7 +65,7 @@ def parse_conv(text: str) -> ConvShape:
     shape = ConvShape(int(images), int(channels), int(filters), int(groups or 1), *window_axes)
     if shape.channels % shape.groups or shape.filters % shape.groups:
         raise ValueError(f"the groups of {text!r} must divide its channels and its filters")
-    if any(each.travel < 0 for each in window_axes):
+    if any(axis.travel < 0 for axis in window_axes):
         raise ValueError(f"the kernel of {text!r} is larger than its padded input")
     return shape
 

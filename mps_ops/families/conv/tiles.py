@@ -1,4 +1,4 @@
-"""The tiles of convolution. Those with a name are chosen by default; the others when measured."""
+"""Lists convolution's tiles. The heuristics choose among the named ones; the rest need tuning."""
 
 from mps_ops.families.conv.configs import DepthwiseConfig, WinogradConfig
 from mps_ops.families.gemm.configs import GemmConfig, MppConfig, SimdgroupConfig

@@ -1,4 +1,4 @@
-"""Winograd's F(2x2, 3x3): see kernels/conv/winograd.h."""
+"""Plans Winograd's F(2x2, 3x3). See kernels/conv/winograd.h."""
 
 import functools
 import math
@@ -31,7 +31,7 @@ from mps_ops.runtime.tensor_meta import TensorMeta
 _THREADS = 128
 _ROW_MULTIPLE = 8  # elements, so that the GEMMs load whole vectors
 
-# For the self-tests: Lavin and Gray's G, B^T and A^T. The last two carry the root of the HEADROOM.
+# For the self-tests: Lavin and Gray's G, B^T and A^T. The last two include sqrt(HEADROOM).
 _OF_WEIGHT: list[list[float]] = [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]]
 _OF_SOURCE = [[0.5, 0, -0.5, 0], [0, 0.5, 0.5, 0], [0, -0.5, 0.5, 0], [0, 0.5, 0, -0.5]]
 _OF_SUMS = [[2, 2, 2, 0], [0, 2, -2, -2]]
@@ -152,7 +152,7 @@ def _blocks(conv: Conv) -> tuple[int, int]:
 
 
 def try_winograd(plan: Plan, conv: Conv, problem: ConvProblem, config: WinogradConfig) -> bool:
-    """Adds its launches, unless one of its kernels has been disabled."""
+    """Adds the config's launches, or returns False if one of its kernels is disabled."""
     role, dtype, strides = conv.role, problem.dtype, conv.other_strides()
     source = conv.with_channels_adjacent(as_if_copied).source
     along_k = strides.channel <= strides.outer
@@ -178,8 +178,8 @@ def try_winograd(plan: Plan, conv: Conv, problem: ConvProblem, config: WinogradC
     all_sums = plan.allocate((WINOGRAD_PLANES, most, n), torch.float32)
     for first in range(0, blocks, most):
         sources, sums = (
-            each._replace(shape=(WINOGRAD_PLANES, min(most, blocks - first), each.shape[2]))
-            for each in (all_sources, all_sums)
+            scratch._replace(shape=(WINOGRAD_PLANES, min(most, blocks - first), scratch.shape[2]))
+            for scratch in (all_sources, all_sums)
         )
         gemm = Gemm.of(sources, weights.transposed() if along_k else weights, sums)
         of_source.launch(plan, conv, sources, first, config)

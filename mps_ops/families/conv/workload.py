@@ -1,4 +1,4 @@
-"""A convolution in any role, with its operands laid out as the caller's were."""
+"""Tunes any pass of a convolution, with its operands in the caller's layouts."""
 
 import functools
 from collections.abc import Callable
@@ -13,14 +13,13 @@ from mps_ops.families.conv.reference import convolve_exactly
 from mps_ops.families.conv.self_test import unit_scale
 from mps_ops.families.gemm.workload import EpilogueWorkload
 from mps_ops.registry.workload import ToMlx, spread_over
-from mps_ops.runtime import self_tests
+from mps_ops.runtime.self_tests import moved_whole
 from mps_ops.runtime.tensor_meta import dense_strides
 
 _CHECKED_LINES = 4  # of groups, and of the result's channels in each; all their pixels are checked
 _PIECE = 8  # channels or images at a time, as ATen unfolds its whole input
 
-# The axis that is summed in the source and in the other operand; then the axis that gives the
-# result its channels, and where the result has it.
+# (the source's summed axis, the other's summed axis, the other's kept axis, that in the result)
 _AXES = {
     ConvPass.FORWARD: (1, 1, 0, 1),
     ConvPass.TRANSPOSED: (1, 0, 1, 1),
@@ -50,7 +49,7 @@ class ConvWorkload(EpilogueWorkload):
             operands["residual"] = sample(*result)
         self.operands = operands
 
-        on_gpu = {name: self_tests.moved_whole(each, "mps") for name, each in operands.items()}
+        on_gpu = {name: moved_whole(tensor, "mps") for name, tensor in operands.items()}
         self._described = ConvArgs.on(role, shape, on_gpu["source"], on_gpu["other"])._replace(
             bias=on_gpu["bias"].view(-1) if epilogue.has_bias else None,
             residual=on_gpu.get("residual"),
@@ -69,16 +68,14 @@ class ConvWorkload(EpilogueWorkload):
         return tensor.chunk(self.problem.shape.groups, 0 if operand == "weight" else 1)[group]
 
     def _some_channels(self, tensor: Tensor, axis: int) -> Tensor:
-        return torch.stack(
-            [tensor.select(axis, each) for each in spread_over(tensor.shape[axis], _CHECKED_LINES)],
-            axis,
-        )
+        channels = spread_over(tensor.shape[axis], _CHECKED_LINES)
+        return torch.stack([tensor.select(axis, channel) for channel in channels], axis)
 
     def sample(self, whole: Tensor) -> Tensor:
         role = self.problem.role
         whole = whole.expand(self.problem.shape.of(role.result))
         groups = (self._group(whole, role.result, group) for group in self._groups)
-        return torch.stack([self._some_channels(each, _AXES[role][3]) for each in groups])
+        return torch.stack([self._some_channels(group, _AXES[role][3]) for group in groups])
 
     def _expected_sums(self) -> Tensor:
         return torch.stack([self._sums_of(group) for group in self._groups])
@@ -88,7 +85,7 @@ class ConvWorkload(EpilogueWorkload):
         in_source, in_other, kept, _ = _AXES[role]
         source = self._group(self.operands["source"], role.source, group)
         other = self._some_channels(self._group(self.operands["other"], role.other, group), kept)
-        # The channels are read off the tensors, but for the shape of a weight's gradient.
+        # Only a weight's gradient takes its channels from this shape, and not from the tensors.
         shape = self.problem.shape._replace(
             groups=1, channels=source.shape[1], filters=other.shape[1]
         )

@@ -1,1 +1,1 @@
-"""Matrix multiplication, and the epilogue that convolution shares with it."""
+"""This family is GEMM. Other families share its cores and its epilogue."""

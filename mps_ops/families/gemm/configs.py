@@ -1,4 +1,4 @@
-"""The kinds of GEMM kernel, what can be set on each, and what each needs."""
+"""Defines a config for each kind of GEMM kernel, and when it is legal."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,8 +16,8 @@ OLDEST_MPP_MACOS = (26, 2)
 _STAGE_PADDING = 8  # elements at most; see kernels/gemm/simdgroup_tiling.h
 _MPP_REACH = 2**31  # bytes; llama.cpp#28748
 _MPP_PITCH_LIMIT = 2**16  # elements; llama.cpp#27064 reports wrong results from here
-_MOST_PASSES = 4  # over b, for a kernel that stages nothing
-_MOST_GATHERS = 32  # by one thread in one step; each holds a place in registers
+_MAX_PASSES = 4  # over b, for a kernel that stages nothing
+_MAX_GATHERS = 32  # by one thread in one step; each keeps an address in registers
 
 SomeConfig = TypeVar("SomeConfig", bound="GemmConfig")
 
@@ -28,7 +28,7 @@ class GemmConfig(Config, ABC):
     tile_n: int
     # These two are read at run time, so they cost no compilation.
     swizzle: int = field(default=1, kw_only=True)  # rows of tiles walked together; a power of two
-    splits: int = field(default=1, kw_only=True)  # slices of k at most, each with its own tiles
+    splits: int = field(default=1, kw_only=True)  # the most slices for split-K
 
     can_swizzle: ClassVar[bool] = True
     can_split: ClassVar[bool] = True
@@ -52,6 +52,7 @@ class GemmConfig(Config, ABC):
     def threads(self) -> int: ...
 
     def unscheduled(self: SomeConfig) -> SomeConfig:
+        """Returns the tile alone, without swizzle or split-K."""
         return replace(self, swizzle=1, splits=1)
 
     def tile_count(self, problem: GemmProblem) -> int:
@@ -62,13 +63,13 @@ class GemmConfig(Config, ABC):
 
     @staticmethod
     def unsupported_reason(device: Device) -> str | None:
-        """Why this device has no such kernels."""
+        """Says why the device cannot run this kind of kernel, if it cannot."""
         if device.family < OLDEST_FAMILY:
             return f"needs a GPU of the Apple{OLDEST_FAMILY} family (M1) or later"
         return None
 
     def rejection(self, problem: GemmProblem, device: Device) -> str | None:
-        """Why this device cannot run this config."""
+        """Says why the device cannot run this config, if it cannot."""
         if unsupported_reason := self.unsupported_reason(device):
             return unsupported_reason
         if self.threads > device.max_threads_per_threadgroup:
@@ -78,16 +79,16 @@ class GemmConfig(Config, ABC):
         return None
 
     def mismatch(self, problem: GemmProblem) -> str | None:
-        """Why this config is not for these operands."""
+        """Says why this config does not suit the operands, if it does not."""
         return None
 
     def _gather_mismatch(self, problem: GemmProblem, depth: int) -> str | None:
-        """See kernels/conv/gather_loader.h."""
+        """Checks the limits of kernels/conv/gather_loader.h."""
         for outer, layout in (self.tile_m, problem.a), (self.tile_n, problem.b):
             width = VECTOR_BYTES // problem.dtype.itemsize if layout.vectorized else 1
             if self.threads % ((depth if layout.k_contiguous else outer) // width):
                 return "cannot gather whole lines with its threads"
-            if outer * depth > _MOST_GATHERS * width * self.threads:
+            if outer * depth > _MAX_GATHERS * width * self.threads:
                 return "has too few threads to gather single elements"
         return None
 
@@ -179,7 +180,7 @@ class ThinConfig(_CooperativeConfig):
     def mismatch(self, problem: GemmProblem) -> str | None:
         if problem.gathers:
             return "is for plain matrices"
-        most = _MOST_PASSES * self.tile_m
+        most = _MAX_PASSES * self.tile_m
         return f"is for M up to {most}" if problem.m > most else None
 
 

@@ -15,9 +15,8 @@ from mps_ops.registry.family import BenchmarkShape, Family, Ranking
 from mps_ops.registry.workload import Workload
 from mps_ops.runtime.device import Device
 
-_SHALLOWEST_SLICE = 256
-_SHALLOWEST_DEFAULT_SPLIT = 2048  # our guess at where a second launch starts to pay
-
+_MIN_K_PER_SLICE = 256
+_MIN_K_FOR_DEFAULT_SPLIT = 2048  # our guess at where a second launch starts to pay
 
 SomeGemm = TypeVar("SomeGemm", bound=GemmProblem)
 
@@ -30,7 +29,7 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
     self_tests = kernel_sets.KERNEL_SETS
     benchmark_shapes = shapes.BENCHMARK_SHAPES
     shape_example = "512x768x3072"
-    most_splits = 32  # as in MLX
+    split_limit = 32  # as in MLX
 
     def tiles(self, problem: SomeGemm) -> Sequence[GemmConfig]:
         return tiles.TILES
@@ -63,9 +62,10 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
     def _with_default_schedule(
         self, tile: GemmConfig, reason: str, problem: SomeGemm, device: Device
     ) -> Choice:
-        """Does not swizzle: MLX does not on simdgroups, and metalBLAS lost by it on MPP."""
-        least_depth = (3 if isinstance(tile, MppConfig) else 1) * max(problem.m, problem.n)
-        is_deep = problem.k >= max(least_depth, _SHALLOWEST_DEFAULT_SPLIT)
+        """Adds split-K where K is long and the tiles are few."""
+        # No swizzle: MLX has none on simdgroups, and it slowed metalBLAS on MPP.
+        min_depth = (3 if isinstance(tile, MppConfig) else 1) * max(problem.m, problem.n)
+        is_deep = problem.k >= max(min_depth, _MIN_K_FOR_DEFAULT_SPLIT)
         splits = self._splits_to_fill(tile, problem, device)
         if splits > 1 and is_deep and self.splits_by_default(problem):
             return replace(tile, splits=splits), f"{reason}; deep and narrow, so split as in MLX"
@@ -90,12 +90,12 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
         launched = max(simdgroups * tile.tile_count(problem), 1)
         room = heuristics.SIMDGROUPS_TO_FILL_A_CORE * device.cores // (share * launched)
         sharing_k = simdgroups if isinstance(tile, ThinConfig) else 1
-        by_depth = problem.k // (_SHALLOWEST_SLICE * sharing_k)
-        splits = max(min(room, by_depth, self.most_splits, max_splits(problem)), 1)
+        by_depth = problem.k // (_MIN_K_PER_SLICE * sharing_k)
+        splits = max(min(room, by_depth, self.split_limit, max_splits(problem)), 1)
         return splits if share > 1 else 1 << splits.bit_length() - 1
 
     def bucket(self, problem: SomeGemm) -> str:
-        """Rounds M and the batch to a power of two; N and K, which a model fixes, more finely."""
+        """Rounds M and the batch to a power of two. A model fixes N and K, so they are finer."""
         words = [
             str(problem.dtype).removeprefix("torch."),
             problem.orientation,
@@ -114,8 +114,7 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
     ) -> str | None:
         if self.aten_may_be_faster(problem, device):
             return "may suit stock better"
-        # Only MPP reaches the units. It may be too new for macOS or for the Metal version, have
-        # failed its probe, or be unable to read the operands.
+        # Only MPP uses the matrix units, and it may be unavailable or unfit for the operands.
         has_units = device.family >= heuristics.FAMILY_WITH_MATRIX_UNITS
         if has_units and not isinstance(config, MppConfig) and self.suits_matrix_units(problem):
             return "would leave idle the matrix units that stock uses"

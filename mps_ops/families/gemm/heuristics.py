@@ -1,7 +1,7 @@
-"""The tiles that we expect to be best for a GEMM.
+"""Guesses the best tiles for a GEMM.
 
-Each rule follows what a peer ships or has published, and says which. We have measured none of them
-on an Apple GPU.
+Each rule follows what another library ships or has published, and says which. We have measured none
+of them on an Apple GPU.
 """
 
 from collections.abc import Iterator
@@ -11,15 +11,15 @@ from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.runtime.device import Device
 
-LEAST_SIDE_FOR_ATEN = 256  # below it, a GEMM is not bound by arithmetic
+LEAST_SIDE_FOR_ATEN = 256  # below it, a GEMM is not compute-bound
 LEAST_FLOPS_FOR_ATEN = 2 * 1024**3
 FAMILY_WITH_MATRIX_UNITS = 10  # M5
 SIMDGROUPS_TO_FILL_A_CORE = 24  # metal-benchmarks, on M1 and M2
 # Without its matrix units, an M5 does 21 to 29 FLOP in the time that it moves a byte.
-MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY = 32
+_RIDGE_FLOPS_PER_BYTE = 32
 
-_LEAST_FLOPS_FOR_MATRIX_UNITS = 2**26  # fewer take an M5 about as long as ATen's launch does
-_MOST_CORES_OF_A_BASE_CHIP = 10
+_MIN_FLOPS_FOR_MATRIX_UNITS = 2**26  # fewer take an M5 about as long as ATen's launch does
+_MAX_BASE_CHIP_CORES = 10
 
 Choice = tuple[GemmConfig, str]  # with its reason
 
@@ -31,23 +31,23 @@ def aten_may_be_faster(problem: GemmProblem) -> bool:
 
 
 def may_be_left_to_aten(side: int) -> bool:
-    """Whether any rule can give ATen a GEMM with a side of this length.
+    """Returns whether any heuristic can give ATen a GEMM with a side of this length.
 
     A 16-bit GEMM does fewer FLOP a byte than its shortest side is long.
     """
-    return side >= LEAST_SIDE_FOR_ATEN or side > MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY
+    return side >= LEAST_SIDE_FOR_ATEN or side > _RIDGE_FLOPS_PER_BYTE
 
 
 def gains_from_matrix_units(problem: GemmProblem, elements: int | None = None) -> bool:
-    """Whether the product, which moves this many elements, is bound by 16-bit arithmetic.
+    """Returns whether the GEMM is 16-bit and compute-bound, if it moves this many elements.
 
-    The units multiply float32 no faster, unless they round it, which PyTorch does not allow.
+    The matrix units multiply float32 no faster, unless they round it, which PyTorch does not allow.
     """
     m, n, k = problem.m, problem.n, problem.k
     elements = elements or problem.batch * (m * k + k * n + m * n)
-    bound_by_arithmetic = problem.flops > MOST_FLOPS_PER_BYTE_BOUND_BY_MEMORY * 2 * elements
-    is_large = problem.flops >= _LEAST_FLOPS_FOR_MATRIX_UNITS
-    return problem.dtype.itemsize == 2 and bound_by_arithmetic and is_large
+    is_compute_bound = problem.flops > _RIDGE_FLOPS_PER_BYTE * 2 * elements
+    is_large = problem.flops >= _MIN_FLOPS_FOR_MATRIX_UNITS
+    return problem.dtype.itemsize == 2 and is_compute_bound and is_large
 
 
 def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Choice]:
@@ -64,10 +64,8 @@ def _gemv_tile(problem: GemmProblem) -> Choice:
     if not problem.b.k_contiguous:
         return tiles.GEMV_ACROSS, "M=1: lanes read whole cache lines along N"
     if problem.k * problem.dtype.itemsize >= 16 * tiles.GEMV_DEEP.threads * 2:
-        return (
-            tiles.GEMV_DEEP,
-            "M=1: four outputs at a time, as in MLX, and K fills four simdgroups",
-        )
+        reason = "M=1: four outputs at a time, as in MLX, and K fills four simdgroups"
+        return tiles.GEMV_DEEP, reason
     return tiles.GEMV_SHALLOW, "M=1: four outputs for each simdgroup, as in MLX"
 
 
@@ -94,7 +92,7 @@ def _simdgroup_tile(problem: GemmProblem, device: Device) -> Choice:
         return tiles.SHORT_16, "PyTorch's tile for M up to 24"
     if problem.m <= 48:
         return tiles.SHORT_32, "PyTorch's tile for M up to 48"
-    if device.cores > _MOST_CORES_OF_A_BASE_CHIP:
+    if device.cores > _MAX_BASE_CHIP_CORES:
         return tiles.SQUARE, "MLX's tile on Pro and Max chips"
     if problem.a.k_contiguous and problem.b.k_contiguous:
         return tiles.NARROW, "MLX's tile for NT on base chips"

@@ -1,4 +1,4 @@
-"""Every variant of the GEMM kernels, for the checks that must reach them all."""
+"""Lists every variant of the GEMM kernels, for the checks that must cover them all."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -20,15 +20,18 @@ _LAYOUTS = [OperandLayout(*flags) for flags in itertools.product((True, False), 
 
 def _multiplying(name: str, own_tiles: Sequence[GemmConfig]) -> KernelSet:
     def variants(dtype: torch.dtype) -> Iterator[Kernel]:
-        """Loaders and epilogue share no code, so each varies while the other stays put."""
+        """Varies the loaders and the epilogue one at a time, since they share no code."""
         usual = _LAYOUTS[0]
         for epilogue in sample_epilogues(dtype):
             problem = GemmProblem(1, 1, 1, 1, dtype, usual, usual, epilogue)
             yield GemmKernel.for_problem(own_tiles[0], problem)
         for tile, a, b, side in itertools.product(own_tiles, _LAYOUTS, _LAYOUTS, (1, 256)):
             problem = GemmProblem(side, side, 1, 1, dtype, a, b)
-            is_turned = isinstance(tile, GemvConfig) and tile.b_k_contiguous != b.k_contiguous
-            if not is_turned and tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes:
+            is_mismatched = isinstance(tile, GemvConfig) and tile.b_k_contiguous != b.k_contiguous
+            if (
+                not is_mismatched
+                and tile.threadgroup_bytes(problem) <= Device.max_threadgroup_bytes
+            ):
                 yield GemmKernel.for_problem(tile, problem)
 
     return KernelSet(name, variants, own_tiles[0].unsupported_reason)

@@ -1,4 +1,4 @@
-"""The host's side of the kernels in kernels/gemm/ that multiply."""
+"""Specialises, launches and self-tests the GEMM kernels in kernels/gemm/."""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -29,12 +29,12 @@ _FILES = {
 
 @dataclass(frozen=True)
 class GemmKernel(Kernel):
-    tile: GemmConfig  # without a schedule
+    tile: GemmConfig  # without swizzle or split-K
     dtype: torch.dtype
     a: OperandLayout
     b: OperandLayout
     epilogue: Epilogue
-    aligned: bool = False  # no tile hangs over an edge. Only MPP gains by knowing
+    aligned: bool = False  # whether the tiles divide M and N; only MPP is specialised on it
 
     @classmethod
     def for_problem(cls, config: GemmConfig, problem: GemmProblem) -> "GemmKernel":
@@ -80,7 +80,7 @@ class GemmKernel(Kernel):
         )
 
     def self_test(self, generator: torch.Generator) -> SelfTest:
-        """Whole tiles and ragged ones, and enough of k for both the main loop and its tail."""
+        """Covers whole and ragged tiles, and both the main loop over K and its tail."""
         a, b, tile = self.a, self.b, self.tile
         m, n = 2 * tile.tile_m, 2 * tile.tile_n
         if not self.aligned:
@@ -95,7 +95,7 @@ class GemmKernel(Kernel):
 def tile_macros(
     tile: GemmConfig, a: OperandLayout, b: OperandLayout
 ) -> tuple[str, dict[str, str | int]]:
-    """And the layouts' part of a kernel's name."""
+    """Returns the kernel name's layout suffix, and the tile's macros."""
     macros = {name.upper(): value for name, value in asdict(tile).items()}
     del macros["SWIZZLE"], macros["SPLITS"]
     macros.update(

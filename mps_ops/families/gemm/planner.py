@@ -1,4 +1,4 @@
-"""Plans a matrix product with its epilogue, for every operator that is one."""
+"""Plans a GEMM with its epilogue."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from mps_ops.runtime.plan import Kernel, Plan
 
 
 def plan_gemm(plan: Plan, gemm: Gemm, *, prefer_aten_until_tuned: bool = False) -> None:
-    """Layers `prefer_aten_until_tuned`: they leave large problems to ATen until measured."""
+    """Adds the best config's launches, or raises Unsupported to leave the GEMM to ATen."""
     gemm = gemm.with_one_row_if_possible()
     attempt = functools.partial(try_config, plan, gemm)
     plan_with_best_config(
@@ -24,7 +24,7 @@ def plan_gemm(plan: Plan, gemm: Gemm, *, prefer_aten_until_tuned: bool = False) 
 
 
 def try_config(plan: Plan, gemm: Gemm, config: GemmConfig) -> bool:
-    """Adds its launches, unless one of its kernels has been disabled."""
+    """Adds the config's launches, or returns False if one of its kernels is disabled."""
     problem = gemm.problem
     if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(problem.dtype)):
         return False
@@ -40,6 +40,6 @@ def try_config(plan: Plan, gemm: Gemm, config: GemmConfig) -> bool:
 
 
 def mpp_probe(dtype: torch.dtype) -> GemmKernel:
-    """MPP's headers come with macOS, and can break. If this fails, we try no other tile."""
+    """Returns the kernel that must pass before any MPP tile is tried. macOS has broken MPP."""
     layout = OperandLayout(k_contiguous=True, vectorized=False)
     return GemmKernel(tiles.MPP_SMALL, dtype, layout, layout, Epilogue())

@@ -1,4 +1,4 @@
-"""What the registry is asked about."""
+"""Describes a GEMM to the registry."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class OperandLayout(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What kernels/epilogue.h is specialised on."""
+    """kernels/epilogue.h is specialised on these."""
 
     program: Program | None = None
     paired_loads: int = 0  # has a bit for each access that can be read two columns at a time
@@ -25,7 +25,7 @@ class Epilogue(NamedTuple):
 
     @property
     def saves_a_launch(self) -> bool:
-        """Whether it does more than ATen's own kernel, which adds only a bias."""
+        """Returns whether it does more than ATen's own kernel, which adds only a bias."""
         program = self.program
         does_more = program and (len(program.computed) > self.has_bias or program.stores)
         return bool(does_more) or self.widens
@@ -36,7 +36,7 @@ class Epilogue(NamedTuple):
 
 @dataclass(frozen=True)
 class GemmProblem:
-    """`batch` products of an (m, k) matrix a and a (k, n) matrix b."""
+    """This is a batch of matmuls of an (m, k) matrix a and a (k, n) matrix b."""
 
     m: int
     n: int
@@ -46,12 +46,12 @@ class GemmProblem:
     a: OperandLayout
     b: OperandLayout
     epilogue: Epilogue = Epilogue()  # noqa: RUF009  (a tuple)
-    # From one line of a, and of b, to the next. None where lines have gaps or overlap.
+    # These are BLAS's lda and ldb, or None where lines have gaps or overlap.
     pitches: tuple[int | None, int | None] = (None, None)
 
     @property
     def gathers(self) -> bool:
-        """Whether a is the windows of an image, and so no matrix in memory."""
+        """Returns whether a is gathered from an image, as in implicit GEMM."""
         return False
 
     @property
@@ -60,7 +60,7 @@ class GemmProblem:
 
     @property
     def orientation(self) -> str:
-        """As BLAS spells it: a linear layer's forward pass is NT."""
+        """Returns the transposes as BLAS spells them. A linear layer's forward pass is NT."""
         return ("N" if self.a.k_contiguous else "T") + ("T" if self.b.k_contiguous else "N")
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Sample operands for a GEMM problem, and the self-test that every GEMM kernel makes of them."""
+"""Builds sample operands for a GEMM, and the self-test that every GEMM kernel shares."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from mps_ops.runtime.tensor_meta import TensorMeta
 def sample_operands(
     problem: GemmProblem, generator: torch.Generator, *, fenced: bool = True
 ) -> dict[str, Tensor]:
-    """Named as in Gemm, and scaled for results of order 1."""
+    """Returns a and b, scaled so that the results are of order 1."""
     batch, m, n, k, dtype = problem.batch, problem.m, problem.n, problem.k, problem.dtype
 
     def operand(outer: int, layout: OperandLayout, scale: float) -> Tensor:
@@ -36,7 +36,7 @@ def gemm_self_test(
     *,
     as_slices: bool = False,
 ) -> SelfTest:
-    """With `as_slices`, operand a is what split-K's first launch would leave."""
+    """Builds the self-test. With `as_slices`, operand a holds split-K's partial sums."""
     epilogue = problem.epilogue
     inputs = sample_operands(problem, generator)
     a, b = inputs["a"].double(), inputs["b"].double()
@@ -52,5 +52,5 @@ def gemm_self_test(
 
 
 def ragged(size: int, *, in_vectors: bool) -> int:
-    """A little more than `size`: odd, unless 16-byte loads must run along it."""
+    """Returns a little more than `size`. It is odd, unless 16-byte loads run along it."""
     return (size + 8) // 8 * 8 if in_vectors else size + 3 - size % 2

@@ -1,4 +1,4 @@
-"""Linear layers to measure on, from a PyTorch maintainer's public script for tuning MPP."""
+"""Lists linear layers to benchmark, from a PyTorch maintainer's public script for tuning MPP."""
 
 from typing import NamedTuple
 

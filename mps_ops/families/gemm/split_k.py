@@ -1,4 +1,4 @@
-"""Split-K: one launch leaves a float32 sum for each slice of k, and a second adds them in order."""
+"""In split-K, one launch sums each slice of K in float32, and a second adds them in order."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,12 +12,13 @@ from mps_ops.families.gemm.geometry import Gemm, Matrices, MatrixStrides
 from mps_ops.families.gemm.kernels import GemmKernel
 from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
 from mps_ops.families.gemm.self_test import gemm_self_test
-from mps_ops.runtime.integers import cdiv
+from mps_ops.runtime.integers import cdiv, round_up
 from mps_ops.runtime.plan import Kernel, Plan, SelfTest
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 SCRATCH_LIMIT = 64_000_000  # bytes, for the partial sums
 
+_REDUCE_FILE = "gemm/split_k_reduce.metal"
 _THREADS = 128
 _K_ALIGNMENT = 64  # keeps vector loads aligned, and every slice but the last in whole tiles
 
@@ -38,17 +39,13 @@ class SplitKReduceKernel(Kernel):
     @property
     def source(self) -> str:
         return assemble_with(
-            self.epilogue,
-            self.dtype,
-            "gemm/split_k_reduce.metal",
-            KERNEL_NAME=self.name,
-            THREADS=_THREADS,
+            self.epilogue, self.dtype, _REDUCE_FILE, KERNEL_NAME=self.name, THREADS=_THREADS
         )
 
     def launch(
         self, plan: Plan, gemm: Gemm, slices: TensorMeta, config: GemmConfig | None = None
     ) -> None:
-        """`slices` is dense: (slices, batch, m, n)."""
+        """Reduces `slices`, which is dense and of shape (slices, batch, m, n)."""
         count, batch, m, n = slices.shape
         batch_strides = _dense_batch_strides(gemm.matrices.batch_sizes, m * n)
         matrices = gemm.matrices._replace(k=count, a=MatrixStrides(n, batch * m * n, batch_strides))
@@ -74,21 +71,20 @@ def max_splits(problem: GemmProblem) -> int:
 
 
 def split_k_length(problem: GemmProblem, config: GemmConfig) -> int | None:
-    """None if the product stays whole."""
+    """Returns each slice's length along K, or None for no split."""
     splits = min(config.splits, max_splits(problem))
     if splits < 2:
         return None
-    depth = cdiv(problem.k, splits * _K_ALIGNMENT) * _K_ALIGNMENT
-    return depth if depth < problem.k else None
+    length = round_up(cdiv(problem.k, splits), _K_ALIGNMENT)
+    return length if length < problem.k else None
 
 
 def split_kernels(
     problem: GemmProblem, config: GemmConfig
 ) -> tuple[GemmKernel, SplitKReduceKernel]:
     partial = replace(problem, epilogue=Epilogue(widens=True))
-    return GemmKernel.for_problem(config, partial), SplitKReduceKernel.of(
-        problem.dtype, problem.epilogue
-    )
+    reduce = SplitKReduceKernel.of(problem.dtype, problem.epilogue)
+    return GemmKernel.for_problem(config, partial), reduce
 
 
 def launch_split(plan: Plan, gemm: Gemm, config: GemmConfig, depth: int) -> None:

@@ -1,4 +1,4 @@
-"""The tiles of GEMM. Those with a name are chosen by default; the others when measured."""
+"""Lists GEMM's tiles. The heuristics choose among the named ones; the rest need tuning."""
 
 from mps_ops.families.gemm.configs import (
     GemmConfig,
@@ -24,8 +24,8 @@ SIMDGROUP_TILES = (
     SMALL,
     SHORT_16,
     TINY,
-    SimdgroupConfig(48, 48, 32, 2, 2),  # metal-flash-attention's on M1 and M2,
-    SimdgroupConfig(32, 32, 8, 1, 1),  # and from M3 on
+    SimdgroupConfig(48, 48, 32, 2, 2),  # metal-flash-attention's on M1 and M2
+    SimdgroupConfig(32, 32, 8, 1, 1),  # metal-flash-attention's from M3 on
     # The rest have done well on the reference shapes on an NVIDIA GPU.
     SimdgroupConfig(128, 64, 16, 2, 2),
     SimdgroupConfig(128, 64, 16, 2, 2, prefetch=True),

@@ -1,4 +1,4 @@
-"""A linear; or for a batch of weights, a matmul."""
+"""Tunes a GEMM as a call of linear, or of matmul if it is batched."""
 
 import itertools
 from abc import abstractmethod
@@ -13,13 +13,13 @@ from mps_ops.families.gemm.problem import Epilogue, GemmProblem
 from mps_ops.families.gemm.self_test import sample_operands
 from mps_ops.families.samples import fenced_sample
 from mps_ops.registry.workload import ToMlx, Workload, spread_over
-from mps_ops.runtime import self_tests
+from mps_ops.runtime.self_tests import moved_whole
 
 _CHECKED_LINES = 16  # of rows, and of columns
 
 
 class EpilogueWorkload(Workload):
-    """A residual stands in for any epilogue but a bias, as a cost and as a saved launch."""
+    """A residual stands in for any epilogue beyond a bias: it also costs ATen a launch."""
 
     problem: GemmProblem
 
@@ -48,7 +48,7 @@ class GemmWorkload(EpilogueWorkload):
                 self.operands[name] = fenced_sample(
                     addends[name], problem.dtype, generator, fence=0
                 )
-        on_gpu = {name: self_tests.moved_whole(each, "mps") for name, each in self.operands.items()}
+        on_gpu = {name: moved_whole(tensor, "mps") for name, tensor in self.operands.items()}
         if problem.batch > 1:
             self.operator, self.arguments = "matmul", [on_gpu["a"], on_gpu["b"]]
         else:

@@ -1,1 +1,1 @@
-"""Loops around a generated program, and plain copies."""
+"""This family runs generated programs in loops, and makes plain copies."""

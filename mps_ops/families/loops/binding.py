@@ -1,8 +1,8 @@
-"""A program together with the tensors and numbers of one call."""
+"""Binds a program to the tensors and numbers of one call."""
 
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from mps_ops.codegen import parameters
 from mps_ops.codegen.program import Program
@@ -15,7 +15,7 @@ _LARGEST_FLOAT = 3.4028235677973362e38  # from here, a double rounds to infinity
 
 
 class Address(NamedTuple):
-    """What an Access is in one call: start + strides . place, in elements."""
+    """In one call, an Access has the offset start + dot(strides, indices), in elements."""
 
     start: int
     strides: tuple[int, ...]
@@ -31,9 +31,9 @@ class Binding(NamedTuple):
     scalars: Sequence[Number]
 
     def arguments(
-        self, file: str, accesses: Sequence[dict[str, Any]]
+        self, file: str, accesses: Sequence[Mapping[str, object]]
     ) -> list[TensorMeta | ProgramParams]:
-        """PROGRAM_BUFFERS, from the fields of the struct Access in `file`."""
+        """Returns PROGRAM_BUFFERS. `accesses` has the fields of the struct Access in `file`."""
         packed = b"".join(parameters.pack(file, "Access", **fields) for fields in accesses or [{}])
         floats = []
         for scalar in self.scalars or [0.0]:

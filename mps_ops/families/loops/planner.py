@@ -1,9 +1,10 @@
-"""The host's side of kernels/loops/."""
+"""Specialises, launches and self-tests the kernels in kernels/loops/."""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import NamedTuple
 
 import torch
@@ -23,8 +24,8 @@ VEC4 = 4
 
 _FILE = "loops/share.h"
 _THREADS = 128
-_MOST_LANES = 512  # of a row. More would leave too few registers for each
-_HELD_VALUES = 64  # of its large operands, by one thread
+_MAX_LANES = 512  # of a row. More would leave too few registers for each
+_HELD_VALUES = 64  # that one thread holds in registers, over all large operands
 
 
 class Loop(NamedTuple):
@@ -47,9 +48,9 @@ def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
 
 
 def _items_for(loop: Loop) -> int:
-    """Enough loads in flight to hide the memory's latency, in few enough registers."""
+    """Returns enough elements per thread to hide memory latency without spilling registers."""
     if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1):
-        return 32  # which also halves what each element pays for the exchanges
+        return 32  # This also halves each element's share of the cross-lane reductions.
     return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), VEC4)
 
 
@@ -70,7 +71,7 @@ class LoopKernel(Kernel):
             f"loops/{self.walk}.metal",
             program_text.for_loop(self.program, self.walk),
             KERNEL_NAME=self.name,
-            THREADS=_MOST_LANES if self.walk == ROWS else _THREADS,
+            THREADS=_MAX_LANES if self.walk == ROWS else _THREADS,
             DEPTH=self.depth,
             ITEMS=self.items,
         )
@@ -78,7 +79,7 @@ class LoopKernel(Kernel):
     def launch(
         self, plan: Plan, loop: Loop, binding: Binding, row_lanes: int | None = None
     ) -> None:
-        """`row_lanes` fixes the size of the threadgroup that takes a long row."""
+        """Adds the launch. `row_lanes` fixes the size of the threadgroup that takes a long row."""
         in_vec4 = self._moves_in_vec4(loop, binding)
         width, items = (VEC4, self.items) if in_vec4 else (1, self.items // 2)
         group_size = _THREADS
@@ -96,7 +97,7 @@ class LoopKernel(Kernel):
         elif self.walk == ROWS and lanes <= SIMDGROUP_WIDTH:
             lanes = 1 << (lanes - 1).bit_length()
         elif self.walk == ROWS:
-            rounds = cdiv(lanes, row_lanes or _MOST_LANES)
+            rounds = cdiv(lanes, row_lanes or _MAX_LANES)
             simdgroups = cdiv(lanes, rounds * SIMDGROUP_WIDTH)
             lanes = group_size = row_lanes or simdgroups * SIMDGROUP_WIDTH
         threads = rows * slices * lanes
@@ -140,15 +141,15 @@ class LoopKernel(Kernel):
             offsets = address.start, address.limit, address.pitch, *outer
             return inner == 1 and math.gcd(alignment, *offsets) % VEC4 == 0
 
-        return loop.sizes[0] % VEC4 == 0 and all(map(allows, range(2**8), binding.addresses))
+        return loop.sizes[0] % VEC4 == 0 and all(starmap(allows, enumerate(binding.addresses)))
 
     def self_test(self, generator: torch.Generator) -> SelfTest:
-        """Long rows in vec4s, short ones out of them, and short ones in them."""
+        """Covers long rows in vec4s, and short rows with and without them."""
         few_lanes = 2 * SIMDGROUP_WIDTH  # so that a long row takes several rounds
         cases = [(276, 9, 5, few_lanes), (11, 3, 5, few_lanes), (12, 2, 5, few_lanes)]
         if self.walk == ROWS:
             # These rows have a vec4 for every thread of the largest threadgroup.
-            cases.append((276, 9, 2, _MOST_LANES))
+            cases.append((276, 9, 2, _MAX_LANES))
         samples = []
         for inner, middle, rows, lanes in cases:
             sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], rows)
@@ -161,7 +162,6 @@ class LoopKernel(Kernel):
             def launch(plan: Plan, binding: Binding, loop: Loop = loop, lanes: int = lanes) -> None:
                 self.launch(plan, loop, binding, lanes)
 
-            samples.append(
-                (LoopSample(self.program, generator, loop.sizes, loop.depth, loop.slices), launch)
-            )
+            sample = LoopSample(self.program, generator, loop.sizes, loop.depth, loop.slices)
+            samples.append((sample, launch))
         return joint_self_test(samples)

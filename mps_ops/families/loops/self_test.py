@@ -1,4 +1,4 @@
-"""Operands for the self-test of a generated program, made to suit whatever accesses it has."""
+"""Builds the self-test of a generated program, with operands to suit its accesses."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,20 +28,14 @@ class ProgramSample:
     ) -> None:
         self.program = program
         self.scalars = [0.75 + index % 5 / 4 for index in range(program.scalar_count)]
+        written = program.written_buffers
         self.addresses = [
-            Address(
-                0 if buffer in program.written_buffers else index * _SHIFT,
-                tuple(strides_for(spread)),
-            )
+            Address(0 if buffer in written else index * _SHIFT, tuple(strides_for(spread)))
             for index, (buffer, spread) in enumerate(program.accesses)
         ]
-        count = math.prod(shape)
+        count, spare = math.prod(shape), len(program.accesses) * _SHIFT
         self.inputs = {
-            buffer: _values(
-                dtype,
-                count + len(program.accesses) * _SHIFT * (buffer not in program.written_buffers),
-                generator,
-            )
+            buffer: _values(dtype, count + spare * (buffer not in written), generator)
             for buffer, dtype in enumerate(program.buffers)
             if buffer in program.read_buffers
         }
@@ -83,7 +77,7 @@ class ProgramSample:
     def bind(
         self, plan: Plan, metas: Sequence[TensorMeta], counts: Sequence[int]
     ) -> tuple[Binding, list[TensorMeta]]:
-        """And the stores' buffers, which are allocated with these counts unless they are inputs."""
+        """Returns the binding and the stores' buffers. New buffers have `counts` elements."""
         buffers = dict(zip(self.inputs, metas, strict=True))
         outputs = []
         for store, count in zip(self.program.stores, counts, strict=True):
@@ -96,7 +90,7 @@ class ProgramSample:
 
 
 def _values(dtype: torch.dtype, count: int, generator: torch.Generator) -> Tensor:
-    """Exact in every dtype. The first half is positive, for the sake of logarithms and roots."""
+    """Returns values that every dtype holds exactly. The first half is positive, for logs."""
     steps = torch.randint(8, 64, (count,), generator=generator)
     if not dtype.is_floating_point:
         return (steps % (2 if dtype == torch.bool else 5)).to(dtype)
@@ -123,9 +117,9 @@ class LoopSample(ProgramSample):
             Spread.NONE: (*self._shape[:-depth], *[1] * depth),
         }
         super().__init__(program, generator, self._shape, self._strides)
-        self.addresses = [each._replace(strides=each.strides[::-1]) for each in self.addresses]
+        self.addresses = [at._replace(strides=at.strides[::-1]) for at in self.addresses]
         self.shapes = [
-            self._result_shapes[program.accesses[each.access].spread] for each in program.stores
+            self._result_shapes[program.accesses[store.access].spread] for store in program.stores
         ]
         for index, store in enumerate(program.stores):
             if slices > 1 and store.instruction in program.reductions:
@@ -145,14 +139,14 @@ class LoopSample(ProgramSample):
             return reduce_in_torch(op, tuple(range(-self._depth, 0)), terms, *centre)
         terms = terms.flatten(1, -2)
         slices = (terms[:, first :: self._slices] for first in range(self._slices))
-        return torch.cat([reduce_in_torch(op, (1,), each) for each in slices], 1)
+        return torch.cat([reduce_in_torch(op, (1,), part) for part in slices], 1)
 
 
 def joint_self_test(
     samples: Sequence[tuple[LoopSample, Callable[[Plan, Binding], None]]],
 ) -> SelfTest:
-    """One launch for each sample."""
-    results = [(each, index) for each, _ in samples for index in range(len(each.shapes))]
+    """Combines the samples into one self-test, with a launch for each."""
+    results = [(sample, index) for sample, _ in samples for index in range(len(sample.shapes))]
 
     def plan_self_test(plan: Plan, *metas: TensorMeta) -> list[TensorMeta]:
         remaining, outputs = iter(metas), []
@@ -169,4 +163,5 @@ def joint_self_test(
         return sample.judge(index, result[: math.prod(shape)].view(shape))
 
     inputs = [tensor for sample, _ in samples for tensor in sample.inputs.values()]
-    return SelfTest(inputs, plan_self_test, [each.judge.expected[i] for each, i in results], judge)
+    expected = [sample.judge.expected[index] for sample, index in results]
+    return SelfTest(inputs, plan_self_test, expected, judge)
