@@ -20,7 +20,6 @@ from support import (
 
 import mps_ops
 from mps_ops.codegen import assembly
-from mps_ops.families.conv.family import ConvFamily
 from mps_ops.families.gemm import tiles
 from mps_ops.registry import candidates, measurements, selection
 from mps_ops.registry.measurements import Measurement
@@ -189,28 +188,30 @@ def test_a_copied_file_holds_on_the_same_kind_of_mac(fact, operands, script):
 
 
 @pytest.mark.parametrize(
-    ("file", "addition", "holds"),
+    ("file", "addition", "kept"),
     [
-        ("conv/window.h", "CONSTANT int ADDED = 1;", True),
-        ("gemm/staged_tile.h", "// A remark.", True),
-        ("gemm/staged_tile.h", "CONSTANT int ADDED = 1;", False),
+        ("conv/depthwise.metal", "CONSTANT int ADDED = 1;", {"linear"}),
+        ("conv/window.h", "CONSTANT int ADDED = 1;", {"linear"}),
+        ("gemm/staged_tile.h", "// A remark.", {"linear", "conv2d"}),
+        ("gemm/staged_tile.h", "CONSTANT int ADDED = 1;", set()),
+        ("epilogue.h", "CONSTANT int ADDED = 1;", set()),
     ],
 )
 def test_only_an_edit_of_its_own_code_retires_a_familys_results(
-    file, addition, holds, operands, script, monkeypatch, tmp_path, request
+    file, addition, kept, operands, monkeypatch, tmp_path, request
 ):
-    script[RIVAL] = [0.5] * 7
-    tune(*operands)
-    conv_sources = tuple(ConvFamily.sources)
-    before = assembly.digest_of(conv_sources)
+    calls = {"linear": operands, "conv2d": (torch.empty(1, 8, 6, 6), torch.empty(32, 8, 3, 3))}
+    for op, tensors in calls.items():
+        problem, winner = selection.read_problem(op, *tensors), str(candidates(op, *tensors)[-1])
+        measurements.store(problem, device.current_device(), Measurement(winner, winner, "", {}))
+    tuned = {op: candidates(op, *tensors)[0] for op, tensors in calls.items()}
     monkeypatch.setattr(assembly, "KERNELS", shutil.copytree(assembly.KERNELS, tmp_path / "edited"))
     with (assembly.KERNELS / file).open("a") as edited:
         print(addition, file=edited)
     for cache in assembly.digest_of, assembly.with_includes:
         cache.cache_clear()
         request.addfinalizer(cache.cache_clear)
-    assert (str(candidates("linear", *operands)[0]) == RIVAL) == holds
-    assert (assembly.digest_of(conv_sources) == before) == addition.startswith("//")
+    assert {op for op, tensors in calls.items() if candidates(op, *tensors)[0] == tuned[op]} == kept
 
 
 def test_format_1_is_upgraded_with_nothing_lost(operands, script):
