@@ -35,10 +35,13 @@ def _passes(
     return functools.partial(torch.no_grad()(function), *operands), backward
 
 
-def _require_right(name: str, ours: Sequence[Work], exact: Sequence[Work]) -> None:
-    for works in zip(ours, exact, strict=True):
-        for got, wanted in zip(*(leaves(Tensor, work()) for work in works), strict=True):
-            error = float((got.double() - wanted).norm() / wanted.norm())
+def _require_right(
+    name: str, ours: Sequence[Work], exact: Sequence[Work], eager: Sequence[Work]
+) -> None:
+    """Before a step that jumps we round as eager does, so there eager's result is the right one."""
+    for works in zip(ours, exact, eager, strict=True):
+        for got, *wanted in zip(*(leaves(Tensor, work()) for work in works), strict=True):
+            error = min(float((got.double() - x).norm() / x.double().norm()) for x in wanted)
             assert error < _TOLERANCE, f"{name}: the error is {error:.1e}"
 
 
@@ -48,7 +51,9 @@ def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
     seeds = [torch.randn_like(operands[0]) for _ in outputs]
     ours = _passes(mps_ops.fuse(case.function), case, operands, seeds)
     precise = ([tensor.double() for tensor in tensors] for tensors in (operands, seeds))
-    _require_right(name, ours, _passes(case.function, case, *precise))
+    eager = _passes(case.function, case, operands, seeds)
+    _require_right(name, ours, _passes(case.function, case, *precise), eager)
+    del eager
     torch.compiler.reset()
     theirs = _passes(torch.compile(case.function, dynamic=False), case, operands, seeds)
     source, target = (torch.empty_like(operands[0]).normal_() for _ in range(2))

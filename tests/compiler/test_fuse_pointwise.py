@@ -313,3 +313,14 @@ def test_gradients_do_not_share_memory():
     for _ in range(2):
         fused(x, y).backward(seed)
     assert (x.grad.sum(), y.grad.sum(), seed.sum()) == (12, 12, 6)
+
+
+@pytest.mark.parametrize(("start", "is_tiled"), [(0, True), (1, False)])
+def test_a_plain_change_of_layout_is_a_tiled_transpose(start, is_tiled):
+    x = fenced(3, 19, 5, 7, margin=0)
+    fused = mps_ops.fuse(lambda x: x[start:].contiguous(memory_format=torch.channels_last))
+    with mps_ops.trace() as trace:
+        result = fused(x)
+    assert [launch.kernel.startswith("transpose") for launch in trace.launches] == [is_tiled]
+    assert result.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(result.cpu(), x.cpu()[start:])

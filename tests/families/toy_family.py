@@ -199,7 +199,6 @@ toy_matmul = Operator(
     shapes=lambda x, codes, *_: [(x.shape[0], codes.shape[1]), codes.shape],
     reference=reference,
     planner=plan_toy,
-    differentiable=None,
     input_dtypes={"x": [torch.float32], "codes": [torch.uint8], "counts": [torch.float32]},
     runtime_ints={"position": _bounds},
     lower=lower,

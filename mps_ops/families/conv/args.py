@@ -49,7 +49,7 @@ class ConvArgs(NamedTuple):
         window_axes = shape.window_axes[-axes:]
         _, _, stride, dilation, padding, _ = zip(*window_axes, strict=True)
         return cls(role, source, other, None, stride, padding, dilation, shape.groups)._replace(
-            extra_padding=[each.after - each.before for each in window_axes],
+            extra_padding=[axis.after - axis.before for axis in window_axes],
             result_sizes=() if role is ConvPass.FORWARD else shape.of(role.result)[-axes:],
         )
 
@@ -96,7 +96,7 @@ class ConvArgs(NamedTuple):
         shape = ConvShape(images, per_group * self.groups, filters, self.groups, *window_axes)
         if not all(size > 0 for size in (*sizes, *shape.of("weight"))):
             raise self._error("only the batch may be empty")
-        if any(each.travel < 0 or each.size < 1 for each in window_axes):
+        if any(axis.travel < 0 or axis.size < 1 for axis in window_axes):
             raise self._error(self._why_no_output(window_axes))
         return shape
 
@@ -162,10 +162,10 @@ class ConvArgs(NamedTuple):
     def _why_no_output(self, window_axes: Sequence[WindowAxis]) -> str:
         window_axes = window_axes[-self.spatial_axes :]
         if self.role is ConvPass.TRANSPOSED:
-            sizes = tuple(each.size for each in window_axes)
+            sizes = tuple(axis.size for axis in window_axes)
             return f"padding {tuple(self.padding)} leaves an output of size {sizes}"
-        reaches = tuple(each.reach for each in window_axes)
-        padded = tuple(each.travel + each.reach for each in window_axes)
+        reaches = tuple(axis.reach for axis in window_axes)
+        padded = tuple(axis.travel + axis.reach for axis in window_axes)
         return f"the dilated kernel, of size {reaches}, is larger than the padded input, {padded}"
 
     def _error(self, why: str) -> RuntimeError:

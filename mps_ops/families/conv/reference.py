@@ -34,14 +34,14 @@ def convolve(
 ) -> Tensor:
     """ATen pads both ends alike. So we pad the rest by hand, or trim what it gives."""
     _, _, stride, dilation, padding, _ = zip(*shape.window_axes, strict=True)
-    even = [each._replace(after=each.before) for each in shape.window_axes]
+    even = [axis._replace(after=axis.before) for axis in shape.window_axes]
     _, _, height, width = shape.of(role.result)
     if role is not ConvPass.FORWARD and source.is_mps and aten_bugs.CONV_BACKWARD.is_present:
         source, other = map(aten_bugs.channels_first, (source, other))
     if role is ConvPass.TRANSPOSED:
         unreached = [
-            max(each.travel - (outputs - 1) * each.stride, 0)
-            for each, outputs in zip(even, source.shape[2:], strict=True)
+            max(axis.travel - (outputs - 1) * axis.stride, 0)
+            for axis, outputs in zip(even, source.shape[2:], strict=True)
         ]
         groups = shape.groups
         result = F.conv_transpose2d(
@@ -49,11 +49,11 @@ def convolve(
         )
         return _trimmed(result, height, width)
 
-    source = _extended(source, *(each.after - each.before for each in shape.window_axes))
+    source = _extended(source, *(axis.after - axis.before for axis in shape.window_axes))
     if role is ConvPass.FORWARD:
         result = F.conv2d(source, other, bias, stride, padding, dilation, shape.groups)
         return _trimmed(result, height, width)
-    surplus = (each.outputs - size for each, size in zip(even, other.shape[2:], strict=True))
+    surplus = (axis.outputs - size for axis, size in zip(even, other.shape[2:], strict=True))
     grad = _extended(other, *surplus)
     weight: Tensor = conv2d_weight(
         source, shape.of("weight"), grad, stride, padding, dilation, shape.groups

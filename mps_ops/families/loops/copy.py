@@ -17,7 +17,7 @@ from mps_ops.runtime.tensor_meta import TensorMeta
 
 _THREADS = 256
 _TILE_SIDE = 32
-_LEAST_SIDE_TO_TILE = 16
+_MIN_SIDE_TO_TILE = 16
 
 
 @dataclass(frozen=True)
@@ -67,17 +67,21 @@ def _self_test(source: Tensor) -> SelfTest:
 
 def dense_copy(plan: Plan, source: TensorMeta) -> TensorMeta:
     out = plan.allocate(source.shape, source.dtype)
-    if out.numel:
-        plan_copy(plan, out, source)
+    if out.numel and not try_transpose(plan, out, source):
+        _launch_copy(plan, out, source)
     return out
 
 
-def plan_copy(plan: Plan, out: TensorMeta, source: TensorMeta) -> None:
+def try_transpose(plan: Plan, out: TensorMeta, source: TensorMeta) -> bool:
+    """Copies through threadgroup memory, if the innermost axis changes and both sides are long."""
     axes = merge_axes(source.shape, source.strides)
     sides = [axis.size for axis in axes[:2]]
-    if len(axes) > 1 and axes[1].strides == (1,) and min(sides) >= _LEAST_SIDE_TO_TILE:
+    if suits := len(axes) > 1 and axes[1].strides == (1,) and min(sides) >= _MIN_SIDE_TO_TILE:
         _launch_transpose(plan, out, source, *axes)
-        return
+    return suits
+
+
+def _launch_copy(plan: Plan, out: TensorMeta, source: TensorMeta) -> None:
     strided = strided_axes(source.shape, source.strides)
     packed = parameters.pack("copy.metal", "CopyParams", count=out.numel, source=strided)
     groups = (cdiv(out.numel, _THREADS), 1, 1)

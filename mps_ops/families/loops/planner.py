@@ -10,14 +10,16 @@ from typing import NamedTuple
 import torch
 
 from mps_ops.codegen import parameters, program_text
-from mps_ops.codegen.assembly import assemble
+from mps_ops.codegen.assembly import METAL_TYPES, assemble
 from mps_ops.codegen.program import Program, Spread
 from mps_ops.families.axes import require_few_axes
 from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH
 from mps_ops.families.loops.binding import Address, Binding
+from mps_ops.families.loops.copy import try_transpose
 from mps_ops.families.loops.self_test import LoopSample, joint_self_test
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import INDEX_LIMIT, Kernel, Plan, SelfTest, Unsupported
+from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 POINTWISE, ROWS, COLUMNS = "pointwise", "rows", "columns"
 VEC4 = 4
@@ -44,7 +46,25 @@ def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
     require_few_axes(loop.sizes, most_axes())
     if math.prod(loop.sizes) >= INDEX_LIMIT:
         raise Unsupported(f"a loop over {math.prod(loop.sizes)} elements has 2^31 or more")
-    LoopKernel(loop.walk, loop.depth, _items_for(loop), binding.program).launch(plan, loop, binding)
+    if not (operands := _as_dense_copy(loop, binding)) or not try_transpose(plan, *operands):
+        kernel = LoopKernel(loop.walk, loop.depth, _items_for(loop), binding.program)
+        kernel.launch(plan, loop, binding)
+
+
+def _as_dense_copy(loop: Loop, binding: Binding) -> tuple[TensorMeta, TensorMeta] | None:
+    """Returns the result and the source, if the loop only copies one float tensor to another."""
+    program, buffers, addresses, _ = binding
+    dtypes = set(program.buffers)
+    if program.ops != ["load"] or len(addresses) != 2 or len(buffers) != 2 or len(dtypes) > 1:
+        return None
+    shape = loop.sizes[::-1]
+    source, out = (
+        buffer._replace(shape=shape, strides=address.strides[::-1])
+        for buffer, address in zip(buffers, addresses, strict=True)
+    )
+    is_moved = any(address.start or address.moves_with for address in addresses)
+    is_plain = dtypes <= METAL_TYPES.keys() and out.strides == dense_strides(shape)
+    return (out, source) if is_plain and not is_moved else None
 
 
 def _items_for(loop: Loop) -> int:
