@@ -29,6 +29,9 @@ CONSTANT int ACCESSES = 1;
 
 struct Program {
   template <typename Where>
+  METAL_FUNC void read_pairs(thread float2*, Where) const thread {}
+
+  template <typename Where>
   METAL_FUNC float run(float sum, Where) const thread {
     return sum;
   }
@@ -37,34 +40,60 @@ struct Program {
 
 CONSTANT int ALONE = -1;
 
+METAL_FUNC bool is_paired(int access) {
+  return access < 31 && (PAIRED_LOADS >> (access % 31) & 1) != 0;
+}
+
+template <typename Layout>
+METAL_FUNC uint start_of(constant Access& access, Layout layout) {
+  return access.start + layout.start(access.strides);
+}
+
 // A generated program sees one element of the output through this. HALF is 0 or 1 if the element is
 // one of a pair that starts in an even column.
 template <typename Layout, typename Row, int HALF>
 struct Place {
   Layout layout;
-  thread const uint* starts;  // of each access, in this threadgroup's matrix
+  thread const uint* starts;   // of each access, in this threadgroup's matrix
+  thread const float2* pairs;  // what each paired access has loaded for both halves
   Row row;
   uint column;
   bool is_inside;  // if not, it stands in for one that is, and must write nothing
 
-  // Unless an operand VARIES from row to row, the compiler can share all that follows from it. It
-  // also merges the two halves' loads of one pair.
+  template <int ACCESS>
+  METAL_FUNC uint start(constant Access* accesses) const thread {
+    return Layout::KEEPS_STARTS ? starts[ACCESS] : start_of(accesses[ACCESS], layout);
+  }
+
+  // Unless an operand VARIES from row to row, the compiler can share all that follows from it.
+  template <int ACCESS, bool VARIES>
+  METAL_FUNC uint line(constant Access* accesses) const thread {
+    return start<ACCESS>(accesses) + (VARIES ? layout.offset(accesses[ACCESS].strides, row, 0) : 0);
+  }
+
   template <int ACCESS, bool VARIES, typename T>
-  METAL_FUNC T read(device const T* buffer, constant Access* accesses) const thread {
-    constant EpilogueStrides& strides = accesses[ACCESS].strides;
-    const uint line = starts[ACCESS] + (VARIES ? layout.offset(strides, row, 0) : 0);
-    if (HALF == ALONE || ACCESS >= 31 || (PAIRED_LOADS >> (ACCESS % 31) & 1) == 0) {
-      return buffer[line + column * strides.column];
+  METAL_FUNC float2 read_pair(device const T* buffer, constant Access* accesses) const thread {
+    if (!is_paired(ACCESS)) {
+      return float2(0.0f);
     }
-    const uint first = line + column - uint(HALF);
+    const uint first = line<ACCESS, VARIES>(accesses) + column;
     const vec<T, 2> pair = *reinterpret_cast<device const vec<T, 2>*>(buffer + first);
-    return HALF == 0 ? pair.x : pair.y;
+    return float2(float(pair.x), float(pair.y));
+  }
+
+  template <typename Kind, int ACCESS, bool VARIES, typename T>
+  METAL_FUNC Kind read(device const T* buffer, constant Access* accesses) const thread {
+    if (HALF != ALONE && is_paired(ACCESS)) {
+      return Kind(HALF == 0 ? pairs[ACCESS].x : pairs[ACCESS].y);
+    }
+    return Kind(buffer[line<ACCESS, VARIES>(accesses) + column * accesses[ACCESS].strides.column]);
   }
 
   template <int ACCESS, typename Value, typename T>
   METAL_FUNC void write(Value value, device T* buffer, constant Access* accesses) const thread {
     if (is_inside) {
-      buffer[starts[ACCESS] + layout.offset(accesses[ACCESS].strides, row, column)] = T(value);
+      const uint offset = layout.offset(accesses[ACCESS].strides, row, column);
+      buffer[start<ACCESS>(accesses) + offset] = T(value);
     }
   }
 };
@@ -87,22 +116,25 @@ struct Epilogue {
 #if HAS_PROGRAM
     UNROLL
     for (int i = 0; i < ACCESSES; ++i) {
-      constant Access& access = program.params->accesses[i];
-      starts[i] = access.start + where.start(access.strides);
+      starts[i] = start_of(program.params->accesses[i], where);
     }
 #endif
   }
 
-  template <int HALF = ALONE, typename Row>
+  template <typename Row>
   METAL_FUNC float apply(float sum, Row row, uint column, bool is_inside = true) const thread {
-    const Place<Layout, Row, HALF> place = {layout, starts, row, column, is_inside};
+    const Place<Layout, Row, ALONE> place = {layout, starts, nullptr, row, column, is_inside};
     return program.run(sum, place);
   }
 
   // Takes two neighbours from an even column on.
   template <typename Row>
   METAL_FUNC float2 apply_to_pair(float2 sums, Row row, uint column) const thread {
-    return float2(apply<0>(sums.x, row, column), apply<1>(sums.y, row, column + 1));
+    float2 pairs[ACCESSES];
+    const Place<Layout, Row, 0> first = {layout, starts, pairs, row, column, true};
+    const Place<Layout, Row, 1> second = {layout, starts, pairs, row, column + 1, true};
+    program.read_pairs(pairs, first);
+    return float2(program.run(sums.x, first), program.run(sums.y, second));
   }
 
   // Takes two neighbours that may lie outside the output.

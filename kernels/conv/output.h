@@ -9,6 +9,8 @@ using EpilogueStrides = OutputStrides;
 #include "epilogue.h"
 
 struct ConvLayout {
+  CONSTANT bool KEEPS_STARTS = false;  // they are cheap, and the main loop needs the registers
+
   Window window;
 
   METAL_FUNC uint2 size() const thread {

@@ -8,6 +8,8 @@ using EpilogueStrides = MatrixStrides;
 #include "epilogue.h"
 
 struct MatrixLayout {
+  CONSTANT bool KEEPS_STARTS = true;  // each takes a division for every batch axis
+
   constant GemmParams* params;
   uint position;  // in the batch
 

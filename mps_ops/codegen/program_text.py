@@ -26,12 +26,15 @@ def name_of(program: Program) -> str:
 
 @functools.lru_cache(maxsize=256)
 def for_epilogue(program: Program) -> str:
-    body = []
+    body, pairs = [], []
     for index, instruction in enumerate(program.instructions):
         op, kind, arguments, detail = instruction
         if op == "load":
-            read = f"place.template read<{detail}, {_varies(program, int(detail))}>"
-            value = f"{kind}({read}({_buffer(program, int(detail))}, params->accesses))"
+            which = f"{detail}, {_varies(program, int(detail))}"
+            source = f"{_buffer(program, int(detail))}, params->accesses"
+            value = f"place.template read<{kind}, {which}>({source})"
+            if kind == "float":
+                pairs.append(f"pairs[{detail}] = place.template read_pair<{which}>({source});")
         elif op == "accumulator":
             value = "sum"
         else:
@@ -41,16 +44,23 @@ def for_epilogue(program: Program) -> str:
         target = f"{_buffer(program, access)}, params->accesses"
         body.append(f"place.template write<{access}>(v{index}, {target});")
     body.append(f"return v{program.result};")
-    return _header(program, "float run(float sum, Where place)", body)
+    read_pairs = _method("void read_pairs(thread float2* pairs, Where place)", pairs)
+    return _header(program, [*read_pairs, *_method("float run(float sum, Where place)", body)])
 
 
 @functools.lru_cache(maxsize=256)
 def for_loop(program: Program, walk: str) -> str:
     """Returns program.h for the kernel in kernels/loops/ that `walk` names."""
-    return _header(program, "void run(thread Where& walk)", _LoopBody(program, walk).lines())
+    body = _LoopBody(program, walk).lines()
+    return _header(program, _method("void run(thread Where& walk)", body))
 
 
-def _header(program: Program, signature: str, body: Iterable[str]) -> str:
+def _method(signature: str, body: Iterable[str]) -> list[str]:
+    head = "template <typename Where>", f"METAL_FUNC {signature} const thread {{"
+    return ["", *_indented([*head, *_indented(body), "}"])]
+
+
+def _header(program: Program, methods: Iterable[str]) -> str:
     written = program.written_buffers
     pointers = [
         f"device {'' if index in written else 'const '}{STORED_AS[dtype]}* buffer{index}"
@@ -73,11 +83,7 @@ def _header(program: Program, signature: str, body: Iterable[str]) -> str:
         "struct Program {",
         *(f"  {pointer};" for pointer in pointers),
         "  constant ProgramParams* params;",
-        "",
-        "  template <typename Where>",
-        f"  METAL_FUNC {signature} const thread {{",
-        *_indented(_indented(body)),
-        "  }",
+        *methods,
         "};",
     ]
     return "\n".join(lines)
