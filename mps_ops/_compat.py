@@ -4,6 +4,8 @@ import importlib
 import sys
 from types import ModuleType
 
+import torch.compiler.config
+
 from mps_ops.registry import measurements
 from mps_ops.registry.measurements import Document
 
@@ -16,9 +18,12 @@ _MOVED = {
     "mps_ops.registry.conv_configs": "mps_ops.families.conv.configs",
 }
 
+# Inductor's cache on disk holds backward graphs, which call our private operators. Its key does not
+# see those. So we add a tag to the key, and must change it whenever such an operator changes.
+_GRAPH_CACHE_TAG = "+mps_ops-2"
 
 # Format 1 had one digest for all kernels. These later ones are of kernels that are just as fast.
-_FORMAT_1_DIGESTS = {"6ec22b539688026c": {"gemm": "d51a6f069f0987f5", "conv": "74508fb50941dd76"}}
+_FORMAT_1_DIGESTS = {"6ec22b539688026c": {"gemm": "158cc0648e20996e", "conv": "527ddc2e0dea5b03"}}
 
 
 def _from_format_1(document: Document) -> Document:
@@ -48,5 +53,6 @@ class _Alias(ModuleType):
         return getattr(importlib.import_module(_MOVED[self.__name__]), name)
 
 
+torch.compiler.config.cache_key_tag += _GRAPH_CACHE_TAG
 measurements.MIGRATIONS[1] = _from_format_1
 sys.modules.update({name: _Alias(name) for name in _MOVED})

@@ -96,3 +96,10 @@ def test_tuning_results_pick_the_same_configs(folder, simulate):
     measurements.path().write_text(json.dumps(document))
     measurements.reload()
     assert chosen() == json.loads((folder / "chosen.json").read_text()) != by_rule
+
+
+def test_inductor_does_not_load_the_graphs_that_an_earlier_release_cached():
+    from torch._inductor.codecache import FxGraphHashDetails
+
+    module = torch.fx.symbolic_trace(torch.nn.ReLU())
+    assert "mps_ops" in FxGraphHashDetails(module, [], {}, []).cache_key_tag
