@@ -57,7 +57,7 @@ def compile_graph(
     script = Script(
         [refs[node] for node in graph if node.op == "placeholder"], calls, outputs, options
     )
-    left = ", ".join(sorted({each.name for each in script.aten_calls})) or "nothing"
+    left = ", ".join(sorted({call.name for call in script.aten_calls})) or "nothing"
     settings.debug(
         settings.LAUNCHES, f"compiled a graph of {len(calls)} calls, leaving to stock: {left}"
     )

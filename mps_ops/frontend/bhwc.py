@@ -1,4 +1,4 @@
-"""Whether a compiled graph may keep its convolutions in BHWC, unknown to the program around it."""
+"""Decides whether a compiled graph may keep its convolutions in BHWC, unseen by its caller."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _MISREADS_A_SLICE = ("pool", "batch_norm")
 
 
 def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref, Any]) -> bool:
-    """If there is a convolution, and nothing could tell that its result has another layout."""
+    """Says whether there is a convolution, and nothing could tell that its layout has changed."""
     if not any("conv" in call.name and call.role is Role.FUSABLE for call in calls):
         return False
     last_read = {ref: place for place, call in enumerate(calls) for ref in call.reads}
@@ -30,7 +30,7 @@ def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref
     twins: dict[Ref, set[Ref]] = {}
     slices: set[Ref] = set()
     for place, call in enumerate(calls):
-        tensors = [each for each in call.reads if leaves(Tensor, examples[each])]
+        tensors = [ref for ref in call.reads if leaves(Tensor, examples[ref])]
         if not tensors:
             continue
         first, is_view = (
@@ -48,7 +48,7 @@ def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref
         changes = call.may_change_tensors and "batch_norm" not in call.name
         others = twins.get(first, {first}) - {first}
         if call.name in _READS_A_LAYOUT or (
-            changes and any(last_read.get(each, 0) > place for each in others)
+            changes and any(last_read.get(ref, 0) > place for ref in others)
         ):
             return False
         if changes or is_view or call.name in _MAY_GIVE_ITS_ARGUMENT:
@@ -56,7 +56,7 @@ def is_safe(calls: Sequence[Call], outputs: Sequence[Ref], examples: Mapping[Ref
             twins[first].add(call.result)
             if first in slices or (is_view and call.name in _SLICES):
                 slices.add(call.result)
-    return all(len(each.intersection(outputs)) < 2 for each in twins.values())
+    return all(len(refs.intersection(outputs)) < 2 for refs in twins.values())
 
 
 def with_layouts_restored(

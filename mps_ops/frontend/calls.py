@@ -82,7 +82,7 @@ class Call(NamedTuple):
 
     @property
     def _operator(self) -> private_torch.OpOverload | private_torch.OpOverloadPacket | None:
-        """The function if it is an operator, or else ATen's operator of the same name."""
+        """Returns the function if it is an operator, or else ATen's operator of the same name."""
         for found in self.function, getattr(torch.ops.aten, self.name, None):
             if isinstance(found, private_torch.OpOverload | private_torch.OpOverloadPacket):
                 return found
@@ -90,14 +90,14 @@ class Call(NamedTuple):
 
     @property
     def only_computes(self) -> bool:
-        """Whether it is one of torch's public functions, and changes no tensor."""
+        """Says whether it is one of torch's public functions, and changes no tensor."""
         module = getattr(self.function, "__module__", None) or "torch"
         is_public = module in _PUBLIC_MODULES and not self.name.startswith("_")
         return is_public and not self.may_change_tensors
 
     @property
     def draws_by_layout(self) -> bool:
-        """Whether the call draws a random number for each element, in the order of memory."""
+        """Says whether the call draws a random number for each element, in the order of memory."""
         packet = getattr(torch.ops.aten, self.name, None)
         if not isinstance(packet, private_torch.OpOverloadPacket):
             return self.name == "gumbel_softmax"

@@ -37,16 +37,16 @@ def ambient_modes() -> tuple[Any, ...]:
 
 
 def signature_of(values: Sequence[Any]) -> tuple[Any, ...]:
-    """All that a lowering depends on. Of a float, that is only that it is one."""
+    """Returns all that a lowering depends on. A float's value is no part of that."""
     key: list[Any] = [ambient_modes()]
-    for each in values:
-        kind = type(each)
+    for value in values:
+        kind = type(value)
         if kind in PLAIN_TENSORS:
-            key += each.shape, each.stride(), each.dtype, each.device, each.requires_grad
+            key += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         elif kind is float:
             key.append(float)
         else:
-            key += kind, None if isinstance(each, Tensor) else each
+            key += kind, None if isinstance(value, Tensor) else value
     return tuple(key)
 
 
@@ -63,14 +63,14 @@ class Region:
     ) -> "Region":
         """Equal layers of a model get the same one, and so are planned once."""
         own = {
-            ref: Ref(slot) for slot, ref in enumerate([*inputs, *(each.result for each in calls)])
+            ref: Ref(slot) for slot, ref in enumerate([*inputs, *(call.result for call in calls)])
         }
         renumbered = []
         for call in calls:
             args, kwargs = mapped(Ref, own.__getitem__, (call.args, call.kwargs))
             renumbered.append(call._replace(args=args, kwargs=kwargs, result=own[call.result]))
-        results = tuple(own[each] for each in outputs)
-        spelt = tuple((each.function, repr((each.args, each.kwargs))) for each in renumbered)
+        results = tuple(own[ref] for ref in outputs)
+        spelt = tuple((call.function, repr((call.args, call.kwargs))) for call in renumbered)
         return _shared.setdefault(
             (len(inputs), spelt, results, options), cls(renumbered, results, options)
         )
@@ -81,7 +81,7 @@ class Region:
         return self.cached_runner(values)(values)
 
     def cached_runner(self, values: Sequence[Any]) -> Runner:
-        """For all arguments of the same signature."""
+        """Returns a runner that serves all arguments of the same signature."""
         try:
             key = signature_of(self._without_runtime_ints(values) if self._runtime_ints else values)
             runner = self._runners.get(key)
@@ -112,7 +112,7 @@ class Region:
             known.append(call.function(*args, **kwargs))
         if any(map(is_ours, values)):
             tracing.report_fallback("fuse", reason, cause)
-        return [known[each.slot] for each in self._outputs]
+        return [known[ref.slot] for ref in self._outputs]
 
     def _lower(self, values: Sequence[Any]) -> Runner:
         known: list[Any] = []
@@ -124,7 +124,7 @@ class Region:
                 value = node_for(value, len(floats))
             known.append(float_node(len(floats)) if type(value) is float else value)
             floats += [place] * isinstance(known[-1], Scalar)
-        tensors = [place for place, each in enumerate(known) if isinstance(each, Input)]
+        tensors = [place for place, node in enumerate(known) if isinstance(node, Input)]
 
         records = is_grad_enabled() and any(values[place].requires_grad for place in tensors)
         lowering = Lowering(self._options, autocast_dtype(), records)
@@ -135,10 +135,10 @@ class Region:
             known.append(lowering.call(call.function, args, kwargs))
             lowered.append((call, args, known[-1]))
         results = mapped(
-            Node, lowering.memory.as_output, [known[each.slot] for each in self._outputs]
+            Node, lowering.memory.as_output, [known[ref.slot] for ref in self._outputs]
         )
         outputs = leaves(Node, results)
-        if not tensors or any(isinstance(each.base, Scalar) for each in outputs):
+        if not tensors or any(isinstance(node.base, Scalar) for node in outputs):
             raise Unfusable("a result is on the CPU")
         needs = [records and values[place].requires_grad for place in tensors]
         wanted = [known[place] for place in itertools.compress(tensors, needs)]
@@ -163,7 +163,7 @@ class Region:
         count: int,
     ) -> Runner:
         run = compiled if records else compiled.without_autograd()
-        is_flat = all(isinstance(each, Node) for each in results)
+        is_flat = all(isinstance(result, Node) for result in results)
         if is_flat and len(tensors) == count and not compiled.updated and not ints:
             return run
         constants = ints[len(self._runtime_ints) :]

@@ -1,4 +1,4 @@
-"""From the arguments of torch.nn.functional's convolutions to one of our operators."""
+"""Maps the arguments of torch.nn.functional's convolutions to one of our operators."""
 
 from collections.abc import Sequence
 
@@ -78,7 +78,7 @@ def forward(
 
 
 def _in_public_terms(call: ConvArgs) -> Tensor:
-    """For a program that will be saved, and must outlive our private operators."""
+    """Calls only conv2d, since an exported program must outlive our private operators."""
     _, input, weight, bias, stride, padding, dilation, groups, residual, activation, *_ = call
     if any(call.extra_padding):
         input = F.pad(input, [side for extra in call.extra_padding[::-1] for side in (0, extra)])

@@ -49,7 +49,7 @@ class Operator:
 
     @functools.cached_property
     def mutates(self) -> list[int]:
-        """The positions of the arguments that the schema marks as `Tensor(a!)`."""
+        """Returns the positions of the arguments that the schema marks as `Tensor(a!)`."""
         return private_torch.written_arguments(self._op)
 
     @functools.cached_property

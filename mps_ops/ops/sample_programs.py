@@ -1,4 +1,4 @@
-"""Generated kernels of each kind, for the checks that go through the catalogue."""
+"""Generated kernels of each kind, for the checks that must reach every kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -81,10 +81,10 @@ def _planned(inputs: list[Input], result: Node, backward: bool) -> Iterator[Kern
         grads: Any = autodiff.gradients({outputs[0]: seed}, inputs)
         inputs, outputs = [*inputs, seed], as_gradients_of(inputs, grads)
     plan = Plan(required_device(), 0)
-    for group in Schedule(inputs, [each.base for each in outputs]).groups:
+    for group in Schedule(inputs, [node.base for node in outputs]).groups:
         parts = group.operands, group.buffers, group.results
-        group.plan(plan, *([shaping.meta_of(each) for each in part] for part in parts))
-    return (each.kernel for each in plan.launches)
+        group.plan(plan, *([shaping.meta_of(node) for node in part] for part in parts))
+    return (launch.kernel for launch in plan.launches)
 
 
 KERNEL_SETS += [

@@ -36,7 +36,7 @@ class TensorMeta(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The number of elements from its first to its last."""
+        """Returns the number of elements from its first to its last."""
         if self.numel == 0:
             return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
@@ -48,7 +48,7 @@ class TensorMeta(NamedTuple):
 
     @property
     def may_repeat_elements(self) -> bool:
-        """Whether two indices may name one element, as they do in an expanded tensor."""
+        """Says whether two indices may name one element, as they do in an expanded tensor."""
         span = 1
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
             if size > 1 and stride < span:

@@ -39,7 +39,7 @@ def _unwrap(result: tuple[Any, ...]) -> Any:
 
 
 class Specialisation(NamedTuple):
-    """All that a cubin depends on."""
+    """Holds all that a cubin depends on."""
 
     source: str
     name: str

@@ -64,7 +64,7 @@ def same_layout(shape: Sizes, strides: Sizes, others: Sizes) -> bool:
 
 def runs(old: Sizes, new: Sizes) -> Iterator[tuple[list[int], list[int]]]:
     """Pairs the axes of two shapes, in runs of equally many elements. Skips those of size 1."""
-    left, right = ([axis for axis, size in enumerate(each) if size != 1] for each in (old, new))
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
     while left:
         old_run, new_run = [left.pop()], [right.pop()]
         while gap := math.prod(old[i] for i in old_run) - math.prod(new[i] for i in new_run):
@@ -76,7 +76,7 @@ def runs(old: Sizes, new: Sizes) -> Iterator[tuple[list[int], list[int]]]:
 
 
 def view_strides(old: Sizes, strides: Sizes, new: Sizes) -> Sizes | None:
-    """None if no view has the new shape."""
+    """Returns the strides of a view with the new shape, or None if there is no such view."""
     if 0 in old:
         return strides_in(range(len(new))[::-1], new)
     found: dict[int, int] = {}

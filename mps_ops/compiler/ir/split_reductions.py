@@ -18,7 +18,7 @@ _MOST_SLICES = 2**15
 
 
 def _inner_and_outer(node: Reduce) -> tuple[list[int], list[int]]:
-    """The reduced axes that lie innermost in memory, and the others."""
+    """Returns the reduced axes that lie innermost in memory, and the others."""
     terms = node.sources[0]
     order = [axis for axis in terms.order if terms.shape[axis] > 1]
     count = next((i for i, axis in enumerate(order) if axis not in node.axes), len(order))
@@ -26,7 +26,7 @@ def _inner_and_outer(node: Reduce) -> tuple[list[int], list[int]]:
 
 
 def _sliced_axes(node: Reduce) -> list[int]:
-    """None of them, if one kernel does it all."""
+    """Returns the axes to reduce in slices; empty if one kernel suffices."""
     terms = node.sources[0]
     if terms.numel == 0:
         return []
@@ -42,7 +42,7 @@ def _sliced_axes(node: Reduce) -> list[int]:
 
 
 def spread_for(node: Node, value: Node) -> Node:
-    """A value for each result of a reduction, ready to be broadcast over the terms again.
+    """Prepares a value that has a reduction's shape for a broadcast over the terms again.
 
     A group of channels in BHWC is a short run. With a copy for each channel, loads stay whole.
     """

@@ -45,7 +45,7 @@ class ConvArgs(NamedTuple):
     def on(
         cls, role: ConvPass, shape: ConvShape, source: Any, other: Any, axes: int = 2
     ) -> "ConvArgs":
-        """The call that gives this role's result exactly the shape that `shape` has for it."""
+        """Returns the call whose result has exactly the shape that `shape` has for this role."""
         window_axes = shape.window_axes[-axes:]
         _, _, stride, dilation, padding, _ = zip(*window_axes, strict=True)
         return cls(role, source, other, None, stride, padding, dilation, shape.groups)._replace(
@@ -67,7 +67,7 @@ class ConvArgs(NamedTuple):
         return is_channels_last(self.source) or is_channels_last(self.other)
 
     def result_shape(self) -> tuple[int, ...]:
-        """Raises on bad arguments."""
+        """Returns the result's shape, and raises on bad arguments."""
         first, channels, *spatial = self.conv_shape().of(self.role.result)
         is_unbatched = len(self.source.shape) == self.spatial_axes + 1
         leading = [] if is_unbatched and self.role is not ConvPass.WEIGHT_GRAD else [first]

@@ -71,12 +71,12 @@ class Conv:
 
     @property
     def channels(self) -> int:
-        """Of the source, in a group."""
+        """Returns the source's channels in one group."""
         return self.source.shape[3] // self.shape.groups
 
     @property
     def columns(self) -> int:
-        """Of the product, in a group."""
+        """Returns the columns of one group's GEMM."""
         total = self.shape.channels if self.role is ConvPass.TRANSPOSED else self.shape.filters
         return total // self.shape.groups
 
@@ -99,7 +99,7 @@ class Conv:
         return Conv(self.role, self.shape, self.source, self.other, out), slices
 
     def with_channels_adjacent(self, copy: Copy) -> "Conv":
-        """In the source; and in the gradient, where that is the other operand."""
+        """Copies the source to BHWC if it is not, and so too a gradient that is an operand."""
 
         def adjacent(image: TensorMeta) -> TensorMeta:
             return copy(image) if image.shape[3] > FEW_CHANNELS and image.strides[3] != 1 else image
@@ -116,7 +116,7 @@ class Conv:
         return (conv if is_readable else replace(conv, other=copy(conv.other)))._with_taps_folded()
 
     def _depth_stride(self) -> int | None:
-        """Of the other operand, if its summed axes can be read as one."""
+        """Returns the other operand's stride along K, if its summed axes can be read as one."""
         first = 0 if self.role is ConvPass.WEIGHT_GRAD else 1
         matrix = merged(self.other, first, first + 3)
         return None if matrix is None else matrix.strides[first]
@@ -138,7 +138,7 @@ class Conv:
         return replace(self, shape=shape, source=source)
 
     def layouts(self) -> tuple[OperandLayout, OperandLayout]:
-        """For the implicit GEMM's loaders."""
+        """Returns the operands' layouts, as the implicit GEMM's loaders see them."""
         width = VECTOR_BYTES // self.source.dtype.itemsize
         vectorized = lies_in_vectors(self.source, width) and self.channels % width == 0
         has_few_channels = not vectorized and self.channels <= FEW_CHANNELS
@@ -183,8 +183,8 @@ class Conv:
         if self.role is ConvPass.WEIGHT_GRAD:
             return self.columns * outer, outer, inner, x, y, 0, 0
         down, across = (
-            each.stride if self.role is ConvPass.TRANSPOSED else 1
-            for each in self.shape.window_axes
+            axis.stride if self.role is ConvPass.TRANSPOSED else 1
+            for axis in self.shape.window_axes
         )
         return self.columns * inner, inner, x * across, y * down, outer, x, y
 
@@ -195,7 +195,7 @@ def image_strides(image: TensorMeta, channels_in_group: int) -> OperandStrides:
 
 
 def lies_in_vectors(tensor: TensorMeta, width: int) -> bool:
-    """Whether its last axis can be read in whole, aligned vectors."""
+    """Says whether its last axis can be read in whole, aligned vectors."""
     *outer, inner = tensor.strides
     return inner == 1 and math.gcd(tensor.alignment, tensor.shape[-1], *outer) % width == 0
 

@@ -54,10 +54,10 @@ def _try_config(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConfig
 
 
 def read_conv(conv: Conv) -> tuple[ConvProblem, Gemm | None]:
-    """And the plain GEMM that it is, if it is one."""
+    """Returns the problem, and the plain GEMM that it amounts to, if there is one."""
     role, shape = conv.role, conv.shape
     require_modest_window(role, shape)
-    source, other, out = (each.strides[3] <= 1 for each in (conv.source, conv.other, conv.out))
+    source, other, out = (meta.strides[3] <= 1 for meta in (conv.source, conv.other, conv.out))
     facts: dict[str, Any] = {"role": role, "shape": shape, "channels_last": (source, other, out)}
     if gemm := as_gemm(conv):
         gemm = gemm.with_one_row_if_possible()
@@ -65,8 +65,8 @@ def read_conv(conv: Conv) -> tuple[ConvProblem, Gemm | None]:
 
     window_axes = shape.window_axes_in(role)
     phases = shape.down.phases * shape.across.phases if role is ConvPass.TRANSPOSED else 1
-    pixels = shape.images * math.prod(each.outputs for each in window_axes)
-    taps = conv.channels * math.prod(each.taps for each in window_axes)
+    pixels = shape.images * math.prod(axis.outputs for axis in window_axes)
+    taps = conv.channels * math.prod(axis.taps for axis in window_axes)
     m, k = (taps, pixels) if role is ConvPass.WEIGHT_GRAD else (pixels, taps)
     layouts = conv.for_implicit_gemm(as_if_copied).layouts()
     sizes = m, conv.columns, k, shape.groups * phases

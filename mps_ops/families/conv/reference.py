@@ -11,7 +11,7 @@ from mps_ops.runtime import aten_bugs
 
 
 def reference(call: ConvArgs) -> tuple[Tensor, Tensor]:
-    """The output and the pre-activation."""
+    """Returns the output and the pre-activation."""
     shape = call.conv_shape()
     if call.source.is_mps and call.result_is_channels_last():
         aten_bugs.guard_channels_last_backward()
@@ -62,7 +62,7 @@ def convolve(
 
 
 def convolve_exactly(role: ConvPass, shape: ConvShape, source: Tensor, other: Tensor) -> Tensor:
-    """Contiguous, as ATen's float64 weight gradient is wrong for some channels_last strides."""
+    """Uses contiguous copies: ATen's float64 weight gradient is wrong for some BHWC strides."""
     return convolve(role, shape, source.double().contiguous(), other.double().contiguous())
 
 

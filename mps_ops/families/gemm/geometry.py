@@ -81,7 +81,7 @@ class Gemm:
         preactivation: TensorMeta | None = None,
         fused: EpilogueBinding | None = None,
     ) -> "Gemm":
-        """All broadcast to out, which has two axes or more."""
+        """Every operand broadcasts to `out`, which has two axes or more."""
         epilogue = bind_epilogue(out, bias, residual, activation, fused, preactivation)
         matrices = _read_matrices(a, b, out, *(epilogue.views if epilogue else ()))
         return cls(matrices, a, b, out, epilogue)
@@ -132,7 +132,7 @@ def _read_matrices(a: TensorMeta, b: TensorMeta, out: TensorMeta, *views: Tensor
         out.strides,
         *(view.expanded(out.shape).strides for view in views),
     ]
-    axes = merge_axes(leading, *(each[:-1] for each in strides))
+    axes = merge_axes(leading, *(own[:-1] for own in strides))
 
     # Any axis along which b stays the same can serve as the rows. The rest are the batch.
     rows = Axis(1, (0,) * len(strides))
@@ -142,8 +142,8 @@ def _read_matrices(a: TensorMeta, b: TensorMeta, out: TensorMeta, *views: Tensor
     require_few_axes(axes, _batch_axes())
 
     of_a, of_b, of_out, *accesses = (
-        MatrixStrides(rows.strides[i], each[-1], tuple(axis.strides[i] for axis in axes))
-        for i, each in enumerate(strides)
+        MatrixStrides(rows.strides[i], own[-1], tuple(axis.strides[i] for axis in axes))
+        for i, own in enumerate(strides)
     )
     sizes = tuple(axis.size for axis in axes)
     operands = of_a, of_b._replace(row=b_row), of_out
@@ -153,7 +153,7 @@ def _read_matrices(a: TensorMeta, b: TensorMeta, out: TensorMeta, *views: Tensor
 def layout_and_pitch(
     operand: TensorMeta, outer: int, k: int, strides: MatrixStrides
 ) -> tuple[OperandLayout, int | None]:
-    """Of an (outer, k) matrix."""
+    """Returns how an (outer, k) matrix can be loaded, and its pitch if its lines are dense."""
     k_contiguous = outer == 1 or strides.column == 1 or (k > 1 and strides.column < strides.row)
     length, lines = (k, outer) if k_contiguous else (outer, k)
     pitch, step, _ = strides if k_contiguous else strides.transposed()
