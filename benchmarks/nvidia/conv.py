@@ -1,4 +1,4 @@
-"""The convolution tables of docs/performance.md: python -m benchmarks.nvidia.conv
+"""Prints the convolution tables of benchmarks/README.md: python -m benchmarks.nvidia.conv
 
 In float16 and channels_last. Every contender's result is compared with float64 before it is timed.
 "Best" is the fastest of the candidates, as the tuner would choose.

@@ -1,4 +1,4 @@
-"""The GEMM tables of docs/performance.md. Run on an NVIDIA GPU: python -m benchmarks.nvidia.gemm
+"""Prints the GEMM tables of benchmarks/README.md: python -m benchmarks.nvidia.gemm
 
 Every contender's result is compared with float64 before it is timed. "Ours" is the fastest of
 `registry.candidates`, as the tuner would choose, since the rules are written for Apple's GPUs.

@@ -8,7 +8,11 @@ import pytest
 from support import run_python
 
 CHECKOUT = Path(__file__).parents[2]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [
+    CHECKOUT / "README.md",
+    CHECKOUT / "benchmarks/README.md",
+    *sorted(CHECKOUT.glob("docs/*.md")),
+]
 EXAMPLES = {
     page.name: "\n".join(found)
     for page in PAGES
@@ -31,8 +35,8 @@ def test_the_examples_run(page, tmp_path):
     assert ("out-of-bounds read" in finished.stdout) == (page == OVERRUNS_ON_PURPOSE)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
 def test_the_links(page):
-    for file, anchor in re.findall(r"]\(([\w/.]+)#?([\w-]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"]\(([\w/.-]+)#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.MULTILINE)
         assert anchor in {"", *(each.lower().replace(" ", "-") for each in headings)}
