@@ -17,8 +17,7 @@ def dispatch(kernel, buffers, groups, group_size):
 
 def run_tinygrad(function, *inputs):
     """Returns the result and the Metal text."""
-    import tinygrad
-
+    tinygrad = pytest.importorskip("tinygrad", reason="it needs Python 3.11")
     dtype = getattr(tinygrad.dtypes, str(inputs[0].dtype)[6:])
     placeholders = [tinygrad.Tensor.empty(*x.shape, dtype=dtype, device="NULL") for x in inputs]
     memory = {each.uop.buffer: x for each, x in zip(placeholders, inputs, strict=True)}
