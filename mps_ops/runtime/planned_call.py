@@ -29,7 +29,9 @@ class PlannedCall:
             if not isinstance(value, Tensor):
                 return value
             self.tensors.append(value)
-            return TensorMeta.of(value, len(self.tensors) - 1)
+            meta = TensorMeta.of(value, len(self.tensors) - 1)
+            # A benchmark's meta or CUDA tensor must be on the same device as a plan's own.
+            return meta if value.is_cpu else meta._replace(device=torch.device("mps"))
 
         arguments = mapped(to_meta, args)
         self.plan = Plan(device or required_device(), len(self.tensors), override_id, can_use)

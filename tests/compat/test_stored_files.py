@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,12 @@ def having(name):
 @pytest.mark.parametrize("kind", ["converted", "fused", "compiled"])
 def test_pickled_models_run(file, kind):
     stored = torch.load(file, weights_only=False)
-    assert_near(run_on_mps(stored[kind], stored["input"]), stored["expected"], roundings=4)
+    model = stored[kind]
+    if kind == "compiled" and torch.__version__ >= "2.12":
+        # It holds torch 2.11's Dynamo objects, which a later torch loads but cannot run.
+        backend = sys.modules["mps_ops.fusion.backend"].compile_graph
+        model = torch.compile(model._orig_mod, backend=backend)
+    assert_near(run_on_mps(model, stored["input"]), stored["expected"], roundings=4)
 
 
 @having("models.pt")

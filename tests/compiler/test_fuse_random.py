@@ -9,7 +9,7 @@ from fusion_support import assert_near, check_fused
 from support import exact, fenced
 
 import mps_ops
-from mps_ops.compiler.scheduling import groups
+from mps_ops.compiler.ir import matmul
 from mps_ops.families.gemm.planner import plan_gemm
 
 # Smooth and tame, so that float32 stays near float64 however they are composed.
@@ -139,7 +139,7 @@ def check_with_fallbacks(function, inputs):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_graphs_with_their_products_on_stock(seed, products_on_stock, monkeypatch):
     monkeypatch.setattr(
-        groups, "plan_gemm", lambda *args, **_: plan_gemm(*args, prefer_aten_until_tuned=True)
+        matmul, "plan_gemm", lambda *args, **_: plan_gemm(*args, prefer_aten_until_tuned=True)
     )
     trace = check_with_fallbacks(*random_graph(seed, length=6, with_products=True))
     assert {fallback.op for fallback in trace.fallbacks} == {"matmul"}
