@@ -223,7 +223,8 @@ def test_harmless_multiply_adds_stay():
 def test_gradients_at_special_values(without_kernels):
     expressions = """x.clamp(0, 1); x.clamp_min(0.3); x.clamp(max=0.3); x.clamp(min=y); x.max()
         x.clamp(y, y.roll(3, 1)); x.clamp(max=y); F.hardsigmoid(x); F.threshold(x, 0.3, 1)
-        x.div(y, rounding_mode="trunc"); x ** -2; x.norm(math.inf, 0); x.nan_to_num()"""
+        x.div(y, rounding_mode="trunc"); x ** -2; x.norm(math.inf, 0); x.nan_to_num()
+        x.fmax(y); x.fmin(y); x.clamp(y, y); x.clamp(1, 1)"""
     for expression in listed(expressions):
         pairs = both_ways(function_of(expression), *special_pairs(torch.float32), trains=True)
         assert_same(pairs, 1e-5, expression)
@@ -250,7 +251,7 @@ def test_a_number_wraps_to_a_small_integer(dtype, without_kernels):
 
 def test_a_number_wraps_in_a_kernel():
     def function(wide, *tensors):
-        return [(x == 300, x < 70000, x > -1, x < wide, x.clamp(min=-2)) for x in tensors]
+        return [(x == 300, x < 70000, x > -1, x < wide, x.clamp(min=2)) for x in tensors]
 
     tensors = (torch.arange(512).to(dtype) for dtype in (torch.uint8, torch.int8, torch.int16))
     assert_same(both_ways(function, torch.tensor(2**16 + 300), *tensors))
@@ -260,7 +261,6 @@ def test_a_number_wraps_in_a_kernel():
 @pytest.mark.parametrize(
     "expression",
     [
-        "x.clamp(max=300)",
         "x.masked_fill(x > 0, 300)",
         "torch.where(x > 0, x, 300)",
         "torch.full_like(x, 300)",
@@ -274,3 +274,18 @@ def test_a_number_that_eager_refuses_is_refused(expression, fallbacks_allowed):
     x = torch.ones(4, dtype=torch.uint8, device="mps")
     with pytest.raises(RuntimeError, match="overflow"):
         mps_ops.fuse(function_of(expression))(x, x.half())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bounds", [{"min": -2}, {"max": 300}], ids=str)
+def test_a_bound_out_of_range_is_left_to_this_release_of_torch(bounds, fallbacks_allowed):
+    def outcome(function, device):
+        try:
+            return function(torch.arange(4, dtype=torch.uint8, device=device)).tolist()
+        except RuntimeError as error:
+            return str(error)
+
+    def clamped(x):
+        return x.clamp(**bounds)
+
+    assert outcome(mps_ops.fuse(clamped), "mps") == outcome(clamped, "cpu")

@@ -23,6 +23,8 @@ from mps_ops.compiler.lowering.rounding import round_operands
 from mps_ops.compiler.lowering.rules import lowers
 from mps_ops.runtime.tensor_meta import dense_strides
 
+_TIES_ARE_SHARED = torch.__version__ >= "2.14"  # in the gradients of clamp, fmax and fmin
+
 Formula = Callable[..., Node]
 
 
@@ -192,8 +194,14 @@ def extreme(op: str, input: Argument, other: Argument) -> Node:
     return _promoted(formula, input, other)
 
 
-def _ignoring_nan(op: str) -> Formula:
-    return lambda x, y: where(pointwise(op, x, y) | pointwise("isnan", y), x, y)
+def _ignoring_nan(test: str) -> Formula:
+    def formula(x: Node, y: Node) -> Node:
+        value = where(pointwise(test, x, y) | pointwise("isnan", y), x, y)
+        if not _TIES_ARE_SHARED:
+            return value
+        return nodes.with_gradient_of(value, where(_equal(x, y), (x + y) * 0.5, value))
+
+    return formula
 
 
 def _log_add_exp(x: Node, y: Node) -> Node:
@@ -294,8 +302,8 @@ def masked_fill(input: Node, mask: Node, value: Argument) -> Node:
     return nodes.copy(filled, input.dtype, dense_strides(filled.shape))
 
 
-def _clamp_for_gradients(x: Node, low: Node | None, high: Node | None) -> Node:
-    """Selects the operand that gets the gradient in eager. At a NaN, none does."""
+def _closed_clamp(x: Node, low: Node | None, high: Node | None) -> Node:
+    """Has the gradient of clamp before torch 2.14. On a bound x gets it, and at a NaN none does."""
     if low is None:
         assert high is not None
         return where(x <= high, x, where(x > high, high, 0))
@@ -305,8 +313,37 @@ def _clamp_for_gradients(x: Node, low: Node | None, high: Node | None) -> Node:
     return where((x >= low) & (x <= high), x, bound)
 
 
+def _open_clamp(x: Node, low: Node | None, high: Node | None) -> Node:
+    """Has the gradient of clamp between numbers from torch 2.14, which is 0 on a bound."""
+    inside = x if low is None else where(x > low, x, 0)
+    return inside if high is None else where(x < high, inside, 0)
+
+
+def _sharing_clamp(x: Node, low: Node | None, high: Node | None) -> Node:
+    """Has the gradient of clamp between tensors from torch 2.14, where x shares it with a bound."""
+    if low is None or high is None:
+        bound = low or high
+        assert bound is not None
+        return pointwise("maximum" if high is None else "minimum", x, bound)
+    on_low, on_high = (_equal(x, bound) & (low < high) for bound in (low, high))
+    return (
+        where((x < low) | (x > high), 0, where(on_low | on_high, x * 0.5, x))
+        + where((x < low) & (low <= high), low, where(on_low, low * 0.5, 0))
+        + where(((x > high) & (low <= high)) | (high < low), high, where(on_high, high * 0.5, 0))
+    )
+
+
 @lowers("clamp clip")
 def _clamp(input: Node, min: Argument | None = None, max: Argument | None = None) -> Node:
+    if not _TIES_ARE_SHARED:
+        return _clamped(input, min, max, _closed_clamp)
+    has_numbers = all(bound is None or _is_number(bound) for bound in (min, max))
+    return _clamped(input, min, max, _open_clamp if has_numbers else _sharing_clamp)
+
+
+def _clamped(
+    input: Node, min: Argument | None, max: Argument | None, for_gradients: Callable[..., Node]
+) -> Node:
     bounds = {op: bound for op, bound in (("lt", min), ("gt", max)) if bound is not None}
 
     def formula(x: Node, *limits: Node) -> Node:
@@ -317,11 +354,14 @@ def _clamp(input: Node, min: Argument | None = None, max: Argument | None = None
                 is_past |= pointwise("isnan", limit)
             value = where(is_past, limit, value)
         low, high = (dict(zip(bounds, limits, strict=True)).get(op) for op in ("lt", "gt"))
-        return nodes.with_gradient_of(value, _clamp_for_gradients(x, low, high))
+        is_float = value.kind == "float"
+        return nodes.with_gradient_of(value, for_gradients(x, low, high)) if is_float else value
 
     if not bounds:
         raise Unfusable("clamp needs a bound")
     dtype = result_dtype(input, *bounds.values())
+    if dtype == torch.uint8 and any(type(bound) is int and bound < 0 for bound in (min, max)):
+        raise Unfusable("a negative bound for uint8 wraps or not, by the release of torch")
     return _promoted(formula, input, *(in_range(bound, dtype) for bound in bounds.values()))
 
 
@@ -357,7 +397,7 @@ def _addcdiv(input: Node, tensor1: Node, tensor2: Node, *, value: Argument = 1) 
 @lowers("logit")
 def _logit(input: Node, eps: Argument | None = None) -> Node:
     def formula(x: Node) -> Node:
-        x = x if eps is None else _clamp(x, operand(eps), 1 - operand(eps))
+        x = x if eps is None else _clamped(x, operand(eps), 1 - operand(eps), _closed_clamp)
         return pointwise("log", x / (1 - x))
 
     return in_floats(formula, input)
