@@ -60,9 +60,6 @@ struct Metal {
                      commit != nullptr && current_stream != nullptr && default_stream != nullptr;
 };
 
-// This is torch 2.16's own limit, which was chosen by measuring.
-constexpr int kLaunchesPerCommit = 16;
-
 void* substitute_library = nullptr;
 
 const Metal& metal() {
@@ -72,11 +69,9 @@ const Metal& metal() {
   return functions;
 }
 
-struct Encoding {
-  const Launch& launch;
-  const std::vector<AtenTensorHandle>& slots;
-  const std::string& program_params;
-  const std::string& params;
+struct CommandBlock {
+  const std::vector<const Launch*>& launches;
+  const CallValues& values;
   std::exception_ptr error;
 };
 
@@ -110,22 +105,23 @@ const std::string& patched(const Params& params, const CallValues& values, std::
 }
 
 // Runs on torch's serial queue, so it must not allocate a tensor or call an operator.
-void encode(Kernel kernel, const Encoding& encoding) {
+void encode(const Launch& launch, const CallValues& values) {
   const Metal& api = metal();
-  const Launch& launch = encoding.launch;
+  const auto kernel = reinterpret_cast<Kernel>(launch.kernel);
   api.library.check(api.start_encoding(kernel), "starting an encoder");
 
   unsigned index = 0;
   for (const Slot slot : launch.buffers) {
-    api.library.check(api.set_arg_tensor(kernel, index, encoding.slots.at(slot)),
-                      "binding a tensor");
+    api.library.check(api.set_arg_tensor(kernel, index, values.slots.at(slot)), "binding a tensor");
     ++index;
   }
-  if (!encoding.program_params.empty()) {
-    bind_bytes(kernel, index, encoding.program_params);
+  // Metal copies the bytes as it binds them.
+  std::string copy;
+  if (!launch.program_params.packed.empty()) {
+    bind_bytes(kernel, index, patched(launch.program_params, values, copy));
     ++index;
   }
-  bind_bytes(kernel, index, encoding.params);
+  bind_bytes(kernel, index, patched(launch.params, values, copy));
 
   api.library.check(
       api.dispatch_array_with_group_size(kernel, launch.threads.data(), launch.threads.size(),
@@ -135,7 +131,7 @@ void encode(Kernel kernel, const Encoding& encoding) {
 
 // The GPU starts on a command buffer only once it is committed. This runs on torch's serial queue.
 void commit_if_due() {
-  static int launches_since_commit = 0;  // guarded by the lock in launch()
+  static size_t launches_since_commit = 0;  // guarded by the lock in launch()
   const Metal& api = metal();
   // Torch 2.14 commits the default stream even on the queue of another, which would be a race.
   if (!api.must_commit || api.current_stream() != api.default_stream()) {
@@ -149,13 +145,15 @@ void commit_if_due() {
 }
 
 // Carries an exception around torch, which would reduce it to a code.
-void encode_callback(Kernel kernel, void* context) {
-  Encoding& encoding = *static_cast<Encoding*>(context);
+void encode_callback(Kernel, void* context) {
+  CommandBlock& block = *static_cast<CommandBlock*>(context);
   try {
-    encode(kernel, encoding);
-    commit_if_due();
+    for (const Launch* launch : block.launches) {
+      encode(*launch, block.values);
+      commit_if_due();
+    }
   } catch (...) {
-    encoding.error = std::current_exception();
+    block.error = std::current_exception();
   }
 }
 
@@ -177,18 +175,16 @@ uintptr_t compile_kernel(const std::string& source, const std::string& name) {
   return reinterpret_cast<uintptr_t>(kernel);
 }
 
-void launch(const Launch& launch, const CallValues& values) {
+void launch(const std::vector<const Launch*>& launches, const CallValues& values) {
   const Metal& api = metal();
-  std::string copies[2];
-  Encoding encoding{launch, values.slots, patched(launch.program_params, values, copies[0]),
-                    patched(launch.params, values, copies[1]), nullptr};
+  CommandBlock block{launches, values, nullptr};
 
   // torch.ops releases the GIL, and a kernel handle stores its encoder.
   const std::lock_guard lock(fork_safe_mutex<Metal>());
-  const auto kernel = reinterpret_cast<Kernel>(launch.kernel);
-  api.library.check(api.run_command_block(kernel, encode_callback, &encoding), "launch");
-  if (encoding.error) {
-    std::rethrow_exception(encoding.error);
+  const auto first = reinterpret_cast<Kernel>(launches.at(0)->kernel);
+  api.library.check(api.run_command_block(first, encode_callback, &block), "launch");
+  if (block.error) {
+    std::rethrow_exception(block.error);
   }
 }
 

@@ -13,6 +13,10 @@ void use_metal_library(const std::string& path);
 // The kernel lives until the process ends.
 uintptr_t compile_kernel(const std::string& source, const std::string& name);
 
-void launch(const Launch& launch, const CallValues& values);
+// This is torch 2.16's own limit, which was chosen by measuring.
+constexpr size_t kLaunchesPerCommit = 16;
+
+// Encodes one or more launches, in order, in one command block.
+void launch(const std::vector<const Launch*>& launches, const CallValues& values);
 
 }  // namespace mps_ops

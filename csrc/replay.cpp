@@ -52,7 +52,11 @@ bool has_layout(AtenTensorHandle tensor, const Layout& layout) {
   return matches || meta.span() == 0;
 }
 
-// Each overload of operator() runs one kind of step.
+// Launches share a command block only while that holds back no more memory than this.
+constexpr int64_t kMaxBytesToFree = 1 << 20;
+
+// Each overload of operator() runs one kind of step. No tensor may be allocated inside a command
+// block, so launches wait until the allocations between them are done.
 class Replay {
  public:
   Replay(CallValues& values, size_t slot_count) : values_(values), owned_(slot_count) {
@@ -85,10 +89,14 @@ class Replay {
     if (observing_launches) {
       observe(step.note);
     }
-    launch(step, values_);
+    waiting_.push_back(&step);
+    if (waiting_.size() == kLaunchesPerCommit) {
+      flush();
+    }
   }
 
   void operator()(const CallAten& step) {
+    flush();
     observe(step.note);
     std::vector<OwnedTensor> results = call_aten(step);
     if (results.size() != step.results.size()) {
@@ -106,7 +114,25 @@ class Replay {
 
   // Torch reuses the memory only for later work on the same stream, which runs in order.
   void operator()(const Free& step) {
-    fill(step.slot, nullptr);
+    to_free_.push_back(step.slot);
+    const TensorMeta meta(values_.slots.at(step.slot));
+    bytes_to_free_ += meta.span() * meta.itemsize;
+    if (waiting_.empty() || bytes_to_free_ > kMaxBytesToFree) {
+      flush();
+    }
+  }
+
+  // Encodes the launches that are waiting, and then frees what only they still needed.
+  void flush() {
+    if (!waiting_.empty()) {
+      launch(waiting_, values_);
+    }
+    for (const Slot slot : to_free_) {
+      fill(slot, nullptr);
+    }
+    waiting_.clear();
+    to_free_.clear();
+    bytes_to_free_ = 0;
   }
 
   // An input, or a result that is taken twice, gets a new handle.
@@ -181,6 +207,9 @@ class Replay {
 
   CallValues& values_;
   std::vector<OwnedTensor> owned_;  // by slot, and null for the call's own tensors
+  std::vector<const Launch*> waiting_;
+  std::vector<Slot> to_free_;
+  int64_t bytes_to_free_ = 0;
 };
 
 }  // namespace
@@ -193,6 +222,7 @@ std::vector<AtenTensorHandle> replay(const Plan& plan, CallValues& values) {
   for (const Step& step : plan.steps) {
     std::visit(state, step);
   }
+  state.flush();
   std::vector<AtenTensorHandle> results;
   results.reserve(plan.results.size());
   for (const Slot slot : plan.results) {
