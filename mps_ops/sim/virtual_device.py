@@ -13,8 +13,6 @@ from mps_ops.runtime.device import required_device
 from mps_ops.sim import build, executor
 from mps_ops.sim.compile_shader import ShaderLibrary
 
-_aten = torch.library.Library("aten", "IMPL")
-
 
 def install() -> None:
     _load()
@@ -54,8 +52,6 @@ def _patch_torch() -> None:
     for name, value in replacements.items():
         setattr(torch._C, name, value)
     torch.UntypedStorage.mps = _storage_to_mps  # type: ignore[method-assign, assignment]
-    for key in "MPS", "AutogradMPS":
-        _aten.impl("scaled_dot_product_attention", _attention, key)
     # Autograd's device thread takes the GIL just after backward() returns, and aborts the process
     # if Python is shutting down by then.
     atexit.register(time.sleep, 0.05)
@@ -67,19 +63,3 @@ def _storage_to_mps(storage: torch.UntypedStorage) -> Any:
         return storage
     blank = torch.empty(storage.nbytes(), dtype=torch.uint8, device="mps")
     return blank.untyped_storage().copy_(storage)
-
-
-def _attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    *args: object,
-    **kwargs: object,
-) -> Any:
-    """Runs unfused attention, since ATen's kernel asserts that a fused MPS version exists."""
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        zeros = torch.zeros_like(attn_mask, dtype=query.dtype)
-        attn_mask = zeros.masked_fill(~attn_mask, -torch.inf)
-    unfused = torch.ops.aten._scaled_dot_product_attention_math
-    return unfused(query, key, value, attn_mask, *args, **kwargs)[0]

@@ -3,6 +3,7 @@
 // GIL.
 #include <torch/csrc/inductor/aoti_torch/c/shim_mps.h>
 #include <torch/version.h>
+#include <algorithm>
 
 #include <atomic>
 #include <cstring>
@@ -110,14 +111,14 @@ void bind_tensor(Handle handle, unsigned slot, AtenTensorHandle tensor) {
   aoti_torch_get_device_type(tensor, &device);
   require(device == aoti_torch_device_type_mps(), handle, "buffer ", slot, " is not on mps");
   Binding& binding = bind(handle, slot);
-  if (skipping_kernels) {
+  int32_t dtype = 0;
+  aoti_torch_get_dtype(tensor, &dtype);
+  if (skipping_kernels && dtype != aoti_torch_dtype_int64()) {
     return;
   }
-  int32_t dtype = 0;
   int64_t rank = 0;
   int64_t* sizes = nullptr;
   int64_t* strides = nullptr;
-  aoti_torch_get_dtype(tensor, &dtype);
   aoti_torch_get_dim(tensor, &rank);
   aoti_torch_get_sizes(tensor, &sizes);
   aoti_torch_get_strides(tensor, &strides);
@@ -151,6 +152,16 @@ void require_no_overlap(Handle handle) {
   }
 }
 
+// A skipped kernel's int64 results may serve a stock operator as indices, so they must be in range.
+void clear_indices(Handle handle) {
+  for (const auto& parameter : kernel_of(handle).parameters) {
+    const auto& binding = pending.bindings[parameter.slot];
+    if (parameter.writable && binding && binding->element_bytes == sizeof(int64_t)) {
+      std::fill_n(binding->address, binding->span(), 0);
+    }
+  }
+}
+
 void dispatch(Handle handle, const uint64_t* threads, size_t rank, const uint64_t* group_size,
               size_t group_rank) {
   require_encoder(handle);
@@ -165,10 +176,12 @@ void dispatch(Handle handle, const uint64_t* threads, size_t rank, const uint64_
             handle, "axis ", axis, " of the grid is not a whole number of threadgroups");
   }
   ++uncommitted_launches;
-  if (!skipping_kernels) {
-    require_no_overlap(handle);
-    execute(pending);
+  if (skipping_kernels) {
+    clear_indices(handle);
+    return;
   }
+  require_no_overlap(handle);
+  execute(pending);
 }
 
 // Launches have run already, so a commit is only counted.

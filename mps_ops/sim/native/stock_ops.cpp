@@ -1,16 +1,21 @@
 // Stock operators on the virtual device: each runs its CPU kernel on the same bytes.
 #include <ATen/EmptyTensor.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/_scaled_dot_product_attention_math.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
+#include <cmath>
 #include <set>
 
 #include "device.h"
@@ -200,7 +205,40 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+// ATen's own kernel asserts that a fused one for MPS exists. As on a Mac, this is one kernel with a
+// contiguous result, but is written out if it needs a gradient or has dropout.
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                 const optional<Tensor>& given_mask, double dropout, bool is_causal,
+                 optional<double> scale, bool has_groups) {
+  optional<Tensor> mask = given_mask && given_mask->defined() ? given_mask : std::nullopt;
+  bool is_fused = dropout == 0;
+  for (const Tensor& tensor : {query, key, value, mask.value_or(query)}) {
+    is_fused = is_fused && tensor.is_mps() && !at::isTensorSubclassLike(tensor) &&
+               !(c10::GradMode::is_enabled() && tensor.requires_grad()) &&
+               !tensor._fw_grad(0).defined();
+  }
+  if (is_fused) {
+    require_off_queue("an operator");
+    Aliases aliases;
+    const c10::impl::ExcludeDispatchKeyGuard seen(c10::autocast_dispatch_keyset);
+    mask = mask ? optional(aliases.to_host(*mask)) : mask;
+    const Tensor result = at::scaled_dot_product_attention(
+        aliases.to_host(query), aliases.to_host(key), aliases.to_host(value), mask, dropout,
+        is_causal, scale, has_groups);
+    return aliases.to_device(result.contiguous());
+  }
+  if (mask && mask->scalar_type() == c10::kBool) {
+    mask = at::zeros_like(*mask, query.scalar_type()).masked_fill(mask->logical_not(), -INFINITY);
+  }
+  return std::get<0>(at::_scaled_dot_product_attention_math(query, key, value, mask, dropout,
+                                                            is_causal, {}, scale, has_groups));
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(aten, AutogradMPS, library) {
+  library.impl("scaled_dot_product_attention", TORCH_FN(attention));
+}
 
 TORCH_LIBRARY_IMPL(aten, MPS, library) {
   c10::SetAllocator(c10::kMPS, device_allocator());
@@ -216,6 +254,7 @@ TORCH_LIBRARY_IMPL(aten, MPS, library) {
 
   add("empty.memory_format", TORCH_FN(empty));
   add("empty_strided", TORCH_FN(empty_strided));
+  add("scaled_dot_product_attention", TORCH_FN(attention));
 
   // These touch only metadata, so torch's own versions serve any device.
   add("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
