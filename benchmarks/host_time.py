@@ -24,6 +24,7 @@ _MODES: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
     "with gradients": torch.enable_grad,
 }
 _BASELINE = "F.linear on the CPU"
+_MODULE_BASELINE = "nn.Linear on the CPU"
 
 
 def launches_skipped() -> contextlib.AbstractContextManager[None]:
@@ -41,6 +42,8 @@ def time_calls() -> None:
         _BASELINE: functools.partial(F.linear, *on_cpu),
         "mps_ops.functional.linear": functools.partial(mps_ops.functional.linear, *on_mps),
         "torch.ops.mps_ops.linear": functools.partial(torch.ops.mps_ops.linear, *on_mps),
+        _MODULE_BASELINE: functools.partial(torch.nn.Linear(4, 4), on_cpu[0]),
+        "mps_ops.nn.Linear": functools.partial(mps_ops.nn.Linear(4, 4, device="mps"), on_mps[0]),
     }
     for call in calls.values():
         call()
@@ -54,8 +57,9 @@ def time_calls() -> None:
 
     print(f"{'microseconds, and ratio':28}" + "".join(f"{mode:>18}" for mode in _MODES))
     for name in calls:
+        baseline = _MODULE_BASELINE if "nn." in name else _BASELINE
         cells = (
-            f"{best[name, mode] / 200 * 1e6:11.2f}{best[name, mode] / best[_BASELINE, mode]:6.2f}x"
+            f"{best[name, mode] / 200 * 1e6:11.2f}{best[name, mode] / best[baseline, mode]:6.2f}x"
             for mode in _MODES
         )
         print(f"{name:28}{''.join(cells)}")

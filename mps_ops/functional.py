@@ -8,7 +8,7 @@ from mps_ops.ops import conv_entry as _conv
 from mps_ops.ops import norms as _norms
 from mps_ops.ops.linear import linear as _linear
 from mps_ops.ops.matmul import matmul as _matmul
-from mps_ops.runtime.private_torch import fast_call as _fast_call
+from mps_ops.ops.operator import fast_call as _fast_call
 
 __all__ = [
     "conv1d",

@@ -1,6 +1,7 @@
 """Makes a lowered graph callable, with its schedule, its in-place updates and its backward."""
 
 import functools
+import operator
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from mps_ops.compiler.ir import aten, autodiff, layouts, memory, nodes
 from mps_ops.compiler.ir.nodes import Input, Node
-from mps_ops.compiler.scheduling.schedule import Run, Schedule, strided_view
-from mps_ops.runtime import private_torch, tracing
+from mps_ops.compiler.scheduling.schedule import Schedule
+from mps_ops.runtime import private_torch, stock_kernels, tracing
 from mps_ops.runtime.bounded import Bounded
+from mps_ops.runtime.causes import Cause
+from mps_ops.runtime.thunks import Site, Slot, Thunks, Values, getter
 
 _BACKWARD_VARIANTS = 16  # by the layouts of the incoming gradients
 
-Numbers = tuple[Sequence[float], Sequence[int]]  # a call's floats, and its run-time ints
+Numbers = tuple[object, object]  # a call's floats and its run-time ints, as arguments of a thunk
 
 
 class Compiled:
@@ -41,27 +44,37 @@ class Compiled:
             (slots[node.base], None if node is node.base else node) for node in outputs
         ]
         self._nodes = outputs
-        self._trainings: dict[tuple[bool, ...], _Training] = {}
+        self._thunks: dict[tuple[bool, ...], Thunks] = {}
 
     @functools.cached_property
     def schedule(self) -> Schedule:
         return Schedule(self.inputs, [*self.results, *_writes(self.updates, self.results)])
 
-    def prepare(self, needs: Sequence[bool]) -> object:
-        """Schedules it now, for the inputs that need gradients, so that Unfusable comes early."""
-        return self._training(tuple(needs)) if any(needs) else self.schedule
-
-    def _training(self, needs: tuple[bool, ...]) -> "_Training":
-        if needs not in self._trainings:
-            self._trainings[needs] = _Training(self, needs)
-        return self._trainings[needs]
+    def add_to(
+        self, thunks: Thunks, tensors: Sequence[Slot], numbers: Numbers, needs: Sequence[bool]
+    ) -> list[Slot]:
+        """Adds its calls, for inputs of which those in `needs` get gradients. Raises Unfusable."""
+        thunks.writes |= bool(self.updated)
+        if any(needs):
+            values = [*tensors, *_Training(self, needs).add_to(thunks, tensors, numbers)]
+            return [_add_view(thunks, view, values[slot]) for slot, view in self._outputs]
+        values = [*tensors, *_add_run(thunks, self.schedule, len(self.results), tensors, numbers)]
+        _add_version_bumps(thunks, [tensors[index] for index in self.updated])
+        return [
+            values[slot] if view is None else _add_as_strided(thunks, view, values[slot])
+            for slot, view in self._outputs
+        ]
 
     def __call__(
         self, tensors: Sequence[Tensor], floats: Sequence[float] = (), ints: Sequence[int] = ()
     ) -> list[Tensor]:
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return self._with_autograd(tensors, (floats, ints))
-        return self._run(tensors, floats, ints)
+        needs = tuple(x.requires_grad for x in tensors) if torch.is_grad_enabled() else ()
+        if needs not in self._thunks:
+            thunks = Thunks(len(tensors) + 2)
+            *given, own_floats, own_ints = thunks.arguments
+            found = self.add_to(thunks, given, (own_floats, own_ints), needs)
+            self._thunks[needs] = thunks.finish(found)
+        return list(self._thunks[needs]((*tensors, floats, ints)))
 
     def on_aten(
         self,
@@ -72,31 +85,35 @@ class Compiled:
     ) -> list[Tensor]:
         tracing.report_fallback("fuse", why)
         known: dict[Node, Tensor] = dict(zip(self.inputs, tensors, strict=True))
-        return aten.values_of(self._nodes, known, floats, tensors[0].device, ints)
+        with stock_kernels.caused_by(Cause.UNSUPPORTED):
+            return aten.values_of(self._nodes, known, floats, tensors[0].device, ints)
 
-    def without_autograd(self) -> Run:
-        """Returns the quickest way to call it when no gradient is wanted."""
-        as_they_come = [(len(self.inputs) + index, None) for index in range(len(self.results))]
-        return self.schedule if self._outputs == as_they_come and not self.updated else self._run
 
-    def _run(
-        self, tensors: Sequence[Tensor], floats: Sequence[float] = (), ints: Sequence[int] = ()
-    ) -> list[Tensor]:
-        values = [*tensors, *self.schedule(tensors, floats, ints)]
-        if self.updated:
-            _mark_changed([tensors[index] for index in self.updated])
-        return [
-            values[slot] if view is None else strided_view(view, values[slot])
-            for slot, view in self._outputs
-        ]
+def _add_run(
+    thunks: Thunks, schedule: Schedule, count: int, tensors: Sequence[Slot], numbers: Numbers
+) -> list[Slot]:
+    return thunks.call_many(count, schedule.bound(), tuple(tensors), *numbers)
 
-    def _with_autograd(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        training = self._training(tuple(tensor.requires_grad for tensor in tensors))
-        values = [*tensors, *training(tensors, numbers)]
-        return [
-            values[slot] if view is None else aten.view_of(view, values[slot])
-            for slot, view in self._outputs
-        ]
+
+def _add_version_bumps(thunks: Thunks, written: Sequence[Slot]) -> None:
+    if written:
+        thunks.call(private_torch.increment_versions, tuple(written))
+
+
+def _add_as_strided(thunks: Thunks, view: Node, base: Slot) -> Slot:
+    offset: object = view.offset
+    if isinstance(view.base, Input):
+        offset = thunks.call(operator.add, thunks.call(Tensor.storage_offset, base), offset)
+    return thunks.call(Tensor.as_strided, base, view.shape, view.strides, offset)
+
+
+def _add_view(thunks: Thunks, view: Node | None, base: Slot) -> Slot:
+    """Uses the view's own operators, whose gradients cost far less than that of as_strided."""
+    if isinstance(view, nodes.View):
+        base = _add_view(thunks, view.sources[0], base)
+        for method, args in aten.calls_for(view):
+            base = thunks.call(method, base, *args)
+    return base
 
 
 def _writes(updates: Mapping[Input, Node], results: Sequence[Node]) -> list[Node]:
@@ -107,11 +124,6 @@ def _writes(updates: Mapping[Input, Node], results: Sequence[Node]) -> list[Node
         value if value.storage is target else memory.slice_store(latest.get(target, target), value)
         for target, value in updates.items()
     ]
-
-
-def _mark_changed(tensors: Sequence[Tensor]) -> None:
-    tracked = [tensor for tensor in tensors if not tensor.is_inference()]
-    torch.autograd.graph.increment_version(tracked)
 
 
 class _Training:
@@ -145,7 +157,16 @@ class _Training:
         self.results = list(dict.fromkeys([*compiled.results, *self._copied.values(), *kept]))
         self.schedule = Schedule(inputs, [*self.results, *_writes(self._written, self.results)])
         self._slots = {node: slot for slot, node in enumerate([*inputs, *self.results])}
-        self._backwards: Bounded[object, tuple[Compiled, list[int]]] = Bounded(_BACKWARD_VARIANTS)
+        self.forward = self.schedule.bound()
+        self.take_saved = getter([self._slots[node] for node in self.saved])
+        self.take_constant = getter([i for i, x in enumerate(self.results) if x not in self.live])
+
+        # Backward takes the floats, the ints, what was saved, and the gradient of each result.
+        self._backwards: Bounded[object, Thunks] = Bounded(_BACKWARD_VARIANTS)
+        self.backward = Thunks(2 + len(self.saved) + len(self.results))
+        site = Site(self._backward_for, free=(0, 1))
+        grads = self.backward.call_many(len(inputs), site, *self.backward.arguments)
+        self.backward.finish([None, None, None, *grads])
 
     def _safe_to_save(self, node: Node) -> Node:
         compiled = self._compiled
@@ -162,38 +183,47 @@ class _Training:
         stored = self._compiled.schedule.stored if calls else []
         return calls + [node for node in stored if node not in roots]
 
-    def __call__(self, tensors: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
+    def add_to(self, thunks: Thunks, tensors: Sequence[Slot], numbers: Numbers) -> list[Slot]:
         inputs = list(tensors)
         for target in self._copied.keys() & self.saved:
-            inputs[self._slots[target]] = _twin(tensors[self._slots[target]])
+            inputs[self._slots[target]] = thunks.call(_twin, tensors[self._slots[target]])
         if self.results:
-            values = [*tensors, *_Function.apply(self, numbers, *inputs)]
+            inputs = thunks.call_many(len(inputs), map, private_torch.unwrap_if_dead, tuple(inputs))
+            results = thunks.call_many(len(self.results), _apply, self, *numbers, *inputs)
         else:
-            values = [*tensors, *self.schedule(tensors, *numbers)]
+            results = _add_run(thunks, self.schedule, 0, tensors, numbers)
+        values = [*tensors, *results]
         for target, value in self._copied.items():
-            values[self._slots[target]].copy_(values[self._slots[value]])
-        _mark_changed([tensors[self._slots[target]] for target in self._written])
-        return values[len(tensors) :]
+            thunks.call(Tensor.copy_, values[self._slots[target]], values[self._slots[value]])
+        _add_version_bumps(thunks, [tensors[self._slots[target]] for target in self._written])
+        return results
 
-    def to_save(self, values: Sequence[Tensor]) -> list[Tensor]:
-        return [values[self._slots[node]] for node in self.saved]
-
-    def backward(
-        self, saved: Sequence[Tensor], grads: Sequence[Tensor | None], numbers: Numbers
-    ) -> list[Tensor | None]:
-        key = tuple(None if grad is None else grad.stride() for grad in grads)
-        if (entry := self._backwards.get(key)) is None:
-            entry = self._backwards.put(key, self._differentiate(grads))
-        compiled, slots = entry
-        # A hook may hand a saved tensor back in another layout.
-        tensors = list(map(_laid_out, saved, self._originals))
-        present = [grad for grad in grads if grad is not None]
+    def _backward_for(self, values: Values) -> tuple[Thunks, bool]:
+        """A hook may hand a saved tensor back in another layout, and a gradient may be None."""
+        tensors = [tensor for tensor in values[2:] if tensor is not None]
         is_mapped = private_torch.transform_is_active() or any(
-            map(private_torch.is_batched, present)
+            map(private_torch.is_batched, tensors)
         )
-        found = (compiled.on_aten if is_mapped else compiled)([*tensors, *present], *numbers)
-        by_slot = dict(zip(slots, found, strict=True))
-        return [by_slot.get(slot) for slot in range(len(self._compiled.inputs))]
+        needs = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else []
+        key = is_mapped, *needs, *[None if x is None else x.stride() for x in values[2:]]
+        if (thunks := self._backwards.get(key)) is None:
+            thunks = self._backwards.put(key, self._new_backward(values, needs, is_mapped))
+        return thunks, True
+
+    def _new_backward(self, values: Values, needs: Sequence[bool], is_mapped: bool) -> Thunks:
+        thunks = Thunks(len(values))
+        floats, ints, *given = thunks.arguments
+        for index, node in enumerate(self._originals):
+            if not layouts.same_layout(node.shape, node.strides, values[2 + index].stride()):
+                given[index] = thunks.call(_laid_out, given[index], node)
+        present = [slot for slot, x in zip(given, values[2:], strict=True) if x is not None]
+        compiled, places = self._differentiate(values[2 + len(self.saved) :])
+        if is_mapped:
+            found = thunks.call_many(len(places), compiled.on_aten, present, floats, ints)
+        else:
+            found = compiled.add_to(thunks, present, (floats, ints), needs)
+        by_place = dict(zip(places, found, strict=True))
+        return thunks.finish([by_place.get(place) for place in range(len(self._compiled.inputs))])
 
     def _differentiate(self, grads: Sequence[Tensor | None]) -> tuple[Compiled, list[int]]:
         pairs = zip(self.results, grads, strict=True)
@@ -243,9 +273,6 @@ def _twin(tensor: Tensor) -> Tensor:
 
 
 def _laid_out(tensor: Tensor, node: Node) -> Tensor:
-    strides = tensor.stride()
-    if strides == node.strides or layouts.same_layout(node.shape, node.strides, strides):
-        return tensor
     distinct = tuple(slice(None if step else 1) for step in node.strides)
     twin = aten.blank_for(node, tensor.device)
     twin[distinct].copy_(tensor[distinct])
@@ -253,18 +280,25 @@ def _laid_out(tensor: Tensor, node: Node) -> Tensor:
 
 
 class _Function(torch.autograd.Function):
-    """What is kept for backward is among the outputs, so that double backward passes through it."""
+    """It returns what it keeps for backward too, so that double backward passes through that."""
 
     @staticmethod
-    def forward(ctx: Any, training: _Training, numbers: Numbers, *tensors: Tensor) -> object:
-        results = training.schedule(tensors, *numbers)
-        ctx.training, ctx.numbers = training, numbers
-        ctx.save_for_backward(*training.to_save([*tensors, *results]))
-        pairs = zip(results, training.results, strict=True)
-        ctx.mark_non_differentiable(*(value for value, node in pairs if node not in training.live))
-        ctx.set_materialize_grads(False)
-        return tuple(results)
+    def forward(
+        ctx: Any, training: _Training, floats: Values, ints: Values, *tensors: Tensor
+    ) -> object:
+        results = tuple(training.forward(tensors, floats, ints))
+        ctx.call = training, floats, ints
+        # Each of ctx's methods would be a Python frame that only sets one of these.
+        ctx.to_save = training.take_saved(tensors + results)
+        ctx.non_differentiable = training.take_constant(results)
+        ctx.materialize_grads = False
+        return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.training.backward(ctx.saved_tensors, grads, ctx.numbers)
+    def backward(ctx: Any, *grads: Tensor | None) -> Values:
+        training, floats, ints = ctx.call
+        found: Values = training.backward((floats, ints, *ctx.saved_tensors, *grads))
+        return found
+
+
+_apply = private_torch.bare_apply(_Function)

@@ -1,7 +1,7 @@
-"""torch.compile(model, backend="mps_ops"): the fusion engine, over Dynamo's own graph.
+"""torch.compile(model, backend="mps_ops"): runs our compiler over Dynamo's own graph.
 
-It goes before autograd, whose graphs differ between a Mac and the simulator. Symbolic sizes need
-nothing of it, as each region is lowered for the sizes that it meets.
+It goes before autograd, whose graphs differ between a Mac and the simulator. Each region is
+lowered for the sizes that it meets.
 """
 
 import operator
@@ -17,7 +17,7 @@ from mps_ops.compiler.ir.nodes import Unfusable, float_node
 from mps_ops.compiler.lowering import Lowering, is_on_python_values
 from mps_ops.compiler.lowering.rules import RULES, Options
 from mps_ops.compiler.trees import leaves, mapped
-from mps_ops.frontend import bhwc
+from mps_ops.frontend import bhwc, dynamic_sizes
 from mps_ops.frontend.calls import Call, Ref, Role, is_ours, node_for, traced_sizes
 from mps_ops.frontend.script import Script
 from mps_ops.runtime import private_torch, settings
@@ -42,7 +42,7 @@ def compile_graph(
         for node in graph
         if node.op not in ("placeholder", "output")
     ]
-    calls = list(_with_transforms_on_aten(calls))
+    calls = dynamic_sizes.adapted(list(_with_transforms_on_aten(calls)), graph, examples)
     results = mapped(fx.Node, refs.__getitem__, graph[-1].args[0])
     options = Options(
         prefer_aten_until_tuned=True,
@@ -53,20 +53,14 @@ def compile_graph(
         calls, copies = bhwc.with_layouts_restored(calls, leaves(Ref, results), examples)
         results = bhwc.replaced(results, copies)
 
-    outputs = leaves(Ref, results)
-    script = Script(
-        [refs[node] for node in graph if node.op == "placeholder"], calls, outputs, options
-    )
+    inputs = [refs[node] for node in graph if node.op == "placeholder"]
+    script = Script(inputs, calls, [results], options)
     left = ", ".join(sorted({call.name for call in script.aten_calls})) or "nothing"
     settings.debug(
         settings.LAUNCHES, f"compiled a graph of {len(calls)} calls, leaving to stock: {left}"
     )
 
-    def run(*values: Any) -> Any:
-        found = iter(script(values))
-        return mapped(Ref, lambda _: next(found), results)
-
-    return run
+    return lambda *values: script.run(values)[0]
 
 
 def _call_of(

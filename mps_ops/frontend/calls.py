@@ -52,6 +52,7 @@ class Call(NamedTuple):
     role: Role = Role.ATEN
     reason: str | None = None  # given if it is to show as a fallback
     cause: Cause = Cause.NO_RULE
+    starts_a_layer: bool = False  # set only where sizes may change
 
     @property
     def name(self) -> str:

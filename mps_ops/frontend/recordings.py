@@ -21,8 +21,9 @@ from mps_ops.frontend.tracing import allowlist, arguments, tracer
 from mps_ops.frontend.tracing.guards import Guards
 from mps_ops.frontend.tracing.proxy import Kwargs
 from mps_ops.frontend.tracing.recording import Inputs, Recording, record
-from mps_ops.runtime import private_torch, settings, tracing
+from mps_ops.runtime import private_torch, settings, stock_kernels, tracing
 from mps_ops.runtime.bounded import Bounded
+from mps_ops.runtime.causes import Cause
 
 _STATES_KEPT = 8  # for the same arguments: training and eval, say
 _MOST_FAILURES_IN_A_ROW = 4
@@ -139,8 +140,10 @@ class Recordings:
         if not isinstance(replay, str):
             return replay(values)
         # The function runs first, so that bad arguments get ATen's own error.
-        result = roots[0](*roots[1:], *args, **kwargs)
-        is_fallback = replay and not self._options.require_full_fusion
+        is_fallback, function = replay and not self._options.require_full_fusion, roots[0]
+        if is_fallback and stock_kernels.open_lists:
+            function = stock_kernels.caused_by(Cause.UNSUPPORTED)(function)
+        result = function(*roots[1:], *args, **kwargs)
         if is_fallback and any(map(is_ours, (*values, *arguments.flatten(result)[0]))):
             tracing.report_fallback(self._label, replay)
         return result
@@ -310,7 +313,7 @@ def _replay_of(recording: Recording, values: Sequence[object]) -> Replay:
     def replay(values: Sequence[object]) -> object:
         modes = tracer.modes()
         try:
-            return rebuild(recording.script([*values, *constants]))
+            return rebuild(recording.script.run([*values, *constants]))
         finally:
             tracer.set_modes(*modes)
 

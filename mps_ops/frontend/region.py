@@ -1,10 +1,10 @@
-"""A run of fusable calls. It is lowered and scheduled once for each signature of its arguments."""
+"""A region is a run of fusable calls. It is lowered once for each signature of its arguments."""
 
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -14,26 +14,33 @@ from mps_ops.compiler.ir import autodiff
 from mps_ops.compiler.ir.nodes import Input, Node, Scalar, Unfusable, float_node
 from mps_ops.compiler.lowering import Lowering
 from mps_ops.compiler.lowering.rules import RULES, Options
+from mps_ops.compiler.scheduling.schedule import target
 from mps_ops.compiler.trees import leaves, mapped
 from mps_ops.frontend.calls import Call, Ref, autocast_dtype, is_ours, node_for
 from mps_ops.frontend.saving import saved_by_eager
-from mps_ops.runtime import private_torch, tracing
+from mps_ops.runtime import private_torch, stock_kernels, tracing
 from mps_ops.runtime.bounded import Bounded
 from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.runtime_values import CallInt
 from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.thunks import Thunks, Values
 
 SIGNATURES_KEPT = 256
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 NO_SIGNATURE = (TypeError, RuntimeError)  # raised for an argument with no hash, or no strides
 
-Runner = Callable[[Sequence[Any]], Sequence[Any]]
+
+class _Lowered(NamedTuple):
+    thunks: Thunks
+    tensors: Sequence[int] = ()  # the places of the arguments that are on the device
+    updated: Sequence[int] = ()  # the places of those that it writes to
+
 
 _shared: weakref.WeakValueDictionary[Any, "Region"] = weakref.WeakValueDictionary()
 
 
 def ambient_modes() -> tuple[Any, ...]:
-    return is_grad_enabled(), autocast_dtype(), torch.get_default_dtype()
+    return is_grad_enabled(), autocast_dtype(), torch.get_default_dtype(), target.run
 
 
 def signature_of(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -54,8 +61,8 @@ class Region:
     def __init__(self, calls: Sequence[Call], outputs: Sequence[Ref], options: Options) -> None:
         """The slots count its arguments first, and then its calls."""
         self._calls, self._outputs, self._options = calls, outputs, options
-        self._runners: Bounded[Any, Runner] = Bounded(SIGNATURES_KEPT)
-        self._runtime_ints = _runtime_int_slots(calls, outputs)
+        self._lowered: Bounded[object, _Lowered] = Bounded(SIGNATURES_KEPT)
+        self.runtime_ints = _runtime_int_slots(calls, outputs)
 
     @classmethod
     def of(
@@ -75,46 +82,51 @@ class Region:
             (len(inputs), spelt, results, options), cls(renumbered, results, options)
         )
 
-    def __call__(self, *values: Any) -> Sequence[Any]:
-        if private_torch.transform_is_active():
-            return self.on_aten(values, "torch.func or forward-mode AD is active")
-        return self.cached_runner(values)(values)
-
-    def cached_runner(self, values: Sequence[Any]) -> Runner:
-        """Returns a runner that serves all arguments of the same signature."""
+    def thunks_for(self, values: Values) -> tuple[Thunks, bool]:
+        """Returns how to run it, and whether that holds for all arguments of this signature."""
+        on_device = [value for value in values if isinstance(value, Tensor)]
+        if private_torch.transform_is_active() or any(map(private_torch.is_transformed, on_device)):
+            return self._on_aten(len(values), "torch.func or forward-mode AD is active"), False
         try:
-            key = signature_of(self._without_runtime_ints(values) if self._runtime_ints else values)
-            runner = self._runners.get(key)
+            key = signature_of(self._without_runtime_ints(values) if self.runtime_ints else values)
+            lowered = self._lowered.get(key)
         except NO_SIGNATURE:
-            return lambda values: self.on_aten(values, "an argument has no strides, or no hash")
-        return runner or self._runners.put(key, self._new_runner(values))
+            return self._on_aten(len(values), "an argument has no strides, or no hash"), False
+        if lowered is None:
+            try:
+                lowered = self._lower(values)
+            except Unfusable as declined:
+                lowered = _Lowered(self._on_aten(len(values), str(declined), declined.cause))
+            self._lowered.put(key, lowered)
+        if lowered.updated and _writes_overlap(values, lowered):
+            reason = "it updates a tensor that overlaps another argument"
+            return self._on_aten(len(values), reason), False
+        return lowered.thunks, True
 
     def _without_runtime_ints(self, values: Sequence[object]) -> list[object]:
         return [
-            CallInt(self._runtime_ints.index(slot)) if slot in self._runtime_ints else value
+            CallInt(self.runtime_ints.index(slot)) if slot in self.runtime_ints else value
             for slot, value in enumerate(values)
         ]
 
-    def _new_runner(self, values: Sequence[Any]) -> Runner:
-        try:
-            return self._lower(values)
-        except Unfusable as declined:
-            reason, cause = str(declined), declined.cause
-            return lambda values: self.on_aten(values, reason, cause)
+    def _on_aten(self, count: int, reason: str, cause: Cause = Cause.UNSUPPORTED) -> Thunks:
+        calls, outputs = self._calls, self._outputs
 
-    def on_aten(
-        self, values: Sequence[Any], reason: str, cause: Cause = Cause.UNSUPPORTED
-    ) -> list[Any]:
-        """Runs the calls and only then reports, so that bad arguments get ATen's own error."""
-        known = list(values)
-        for call in self._calls:
-            args, kwargs = call.arguments(known)
-            known.append(call.function(*args, **kwargs))
-        if any(map(is_ours, values)):
-            tracing.report_fallback("fuse", reason, cause)
-        return [known[ref.slot] for ref in self._outputs]
+        def run(*values: object) -> list[object]:
+            """Runs the calls and only then reports, so that bad arguments get ATen's own error."""
+            known = list(values)
+            with stock_kernels.caused_by(cause):
+                for call in calls:
+                    args, kwargs = call.arguments(known)
+                    known.append(call.function(*args, **kwargs))
+            if any(map(is_ours, values)):
+                tracing.report_fallback("fuse", reason, cause)
+            return [known[ref.slot] for ref in outputs]
 
-    def _lower(self, values: Sequence[Any]) -> Runner:
+        thunks = Thunks(count)
+        return thunks.finish(thunks.call_many(len(outputs), run, *thunks.arguments))
+
+    def _lower(self, values: Values) -> _Lowered:
         known: list[Any] = []
         floats: list[int] = []
         for place, value in enumerate(self._without_runtime_ints(values)):
@@ -128,7 +140,7 @@ class Region:
 
         records = is_grad_enabled() and any(values[place].requires_grad for place in tensors)
         lowering = Lowering(self._options, autocast_dtype(), records)
-        lowering.ints += [0] * len(self._runtime_ints)
+        lowering.ints += [0] * len(self.runtime_ints)
         lowered = []
         for call in self._calls:
             args, kwargs = mapped(Node, lowering.memory.current, call.arguments(known))
@@ -149,38 +161,15 @@ class Region:
             save_matmuls=self._options.save_matmuls,
             pinned=_pinned(lowered, wanted) if self._options.save_matmuls else None,
         )
-        compiled.prepare(needs)
-        return self._runner(compiled, records, tensors, floats, lowering.ints, results, len(values))
-
-    def _runner(
-        self,
-        compiled: Compiled,
-        records: bool,
-        tensors: list[int],
-        floats: list[int],
-        ints: list[int],
-        results: list[Any],
-        count: int,
-    ) -> Runner:
-        run = compiled if records else compiled.without_autograd()
-        is_flat = all(isinstance(result, Node) for result in results)
-        if is_flat and len(tensors) == count and not compiled.updated and not ints:
-            return run
-        constants = ints[len(self._runtime_ints) :]
-
-        def runner(values: Sequence[Any]) -> Sequence[Any]:
-            inputs = [values[place] for place in tensors]
-            for changed, other in itertools.product(compiled.updated, range(len(inputs))):
-                if changed != other and _may_overlap(inputs[changed], inputs[other]):
-                    return self.on_aten(
-                        values, "it updates a tensor that overlaps another argument"
-                    )
-            changing = [values[slot] for slot in self._runtime_ints]
-            found = run(inputs, [float(values[place]) for place in floats], changing + constants)
-            remaining = iter(found)
-            return found if is_flat else mapped(Node, lambda _: next(remaining), results)
-
-        return runner
+        thunks = Thunks(len(values))
+        given = thunks.arguments
+        numbers = (
+            tuple(thunks.call(float, given[place]) for place in floats),
+            (*(given[p] for p in self.runtime_ints), *lowering.ints[len(self.runtime_ints) :]),
+        )
+        found = iter(compiled.add_to(thunks, [given[place] for place in tensors], numbers, needs))
+        thunks.finish(mapped(Node, lambda _: next(found), results))
+        return _Lowered(thunks, tensors, [tensors[index] for index in compiled.updated])
 
 
 def _runtime_int_slots(calls: Sequence[Call], outputs: Sequence[Ref]) -> list[int]:
@@ -207,9 +196,18 @@ def _pinned(lowered: Sequence[tuple[Call, Any, Any]], wanted: Sequence[Node]) ->
     }
 
 
+def _writes_overlap(values: Values, lowered: _Lowered) -> bool:
+    by_storage: dict[int, list[int]] = {}
+    for place in lowered.tensors:
+        by_storage.setdefault(private_torch.storage_id(values[place]), []).append(place)
+    return any(
+        other != place and _may_overlap(values[place], values[other])
+        for place in lowered.updated
+        for other in by_storage[private_torch.storage_id(values[place])]
+    )
+
+
 def _may_overlap(first: Tensor, second: Tensor) -> bool:
-    if not private_torch.shares_storage(first, second):
-        return False
     (start, end), (other_start, other_end) = _bytes_of(first), _bytes_of(second)
     return start < other_end and other_start < end
 

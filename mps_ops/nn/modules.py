@@ -9,9 +9,10 @@ from mps_ops.families.gemm import heuristics
 from mps_ops.nn.weight_layout import WeightLayout
 from mps_ops.ops import conv_entry
 from mps_ops.ops.linear import layer_linear
+from mps_ops.ops.operator import fast_call
 from mps_ops.runtime import private_torch
 
-_cautious_linear = private_torch.fast_call(layer_linear)
+_cautious_linear = fast_call(layer_linear)
 
 
 class Linear(torch.nn.Linear):

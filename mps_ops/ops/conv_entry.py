@@ -9,7 +9,7 @@ from torch import Tensor
 from mps_ops.families.conv.args import ConvArgs, listed, require_ranks
 from mps_ops.families.conv.problem import ConvPass
 from mps_ops.ops import convolution
-from mps_ops.runtime.private_torch import fast_call
+from mps_ops.ops.operator import fast_call
 
 Sizes = int | Sequence[int]
 

@@ -48,7 +48,7 @@ def _register(
         bilinear=Bilinear(
             lambda *args: _conv_for_training(*read(*args)[1:]),
             activation_at,
-            lambda *args: read(*args).prefer_aten_until_tuned,
+            lambda *args: signature.endswith(SCHEMA) and args[-1],
         ),
     ).register()
 

@@ -34,7 +34,11 @@ class Bilinear:
     # This takes the operator's arguments, and returns its result and the pre-activation.
     with_preactivation: Callable[..., tuple[Tensor, Tensor]] | None = None
     activation_at: int | None = None  # among the arguments
-    prefers_aten_until_tuned: Callable[..., bool] = lambda *args: False
+    prefers_aten_until_tuned: Callable[..., bool] = lambda *args: False  # it sees no tensor
+
+
+class _Layout(tuple[Any, Any, torch.dtype]):
+    """Stands for a tensor among a call's arguments: its shape, its strides and its dtype."""
 
 
 class _Operand(NamedTuple):
@@ -59,52 +63,79 @@ class _Call(NamedTuple):
 _graphs: Bounded[object, Compiled] = Bounded(_GRAPHS_KEPT)
 
 
-class Recorded(torch.autograd.Function):
-    """The pre-activation is a second output, so that double backward can pass through it."""
+class _Recorded(torch.autograd.Function):
+    """It returns a pre-activation too, if it keeps one, so that double backward passes through."""
 
     @staticmethod
     def forward(
         ctx: Any, op: private_torch.OpOverload, bilinear: Bilinear | None, *args: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        arguments, operands, saved = list(args), [], []
-        needs = ctx.needs_input_grad[2:]
+    ) -> Any:
+        # This is on the hot path, so it leaves to backward all that it can.
+        arguments, saved, needs = [*args], [], ctx.needs_input_grad
         for position, value in enumerate(args):
             if isinstance(value, Tensor):
-                is_saved = not bilinear or (position < 2 and needs[1 - position])
+                is_saved = not bilinear or (position < 2 and needs[3 - position])
                 saved.append(value if is_saved else None)
-                facts = value.shape, value.stride(), value.dtype, needs[position]
-                operands.append(_Operand(position, *facts))
-                arguments[position] = None
-            elif type(value) is list:
+                arguments[position] = _Layout((value.shape, value.stride(), value.dtype))
+            elif type(value) is list:  # which the caller may change
                 arguments[position] = tuple(value)
+        ctx.call = op, bilinear, arguments
+        ctx.materialize_grads = False
 
-        activation, preactivation = "none", None
-        if bilinear and bilinear.activation_at:
-            activation, arguments[bilinear.activation_at] = args[bilinear.activation_at], "none"
-        with private_torch.below_autograd():
+        activation = args[bilinear.activation_at] if bilinear and bilinear.activation_at else "none"
+        guard = private_torch.below_autograd()  # which acts for as long as it lives
+        try:
             if bilinear and bilinear.with_preactivation and activation not in _PIECEWISE_LINEAR:
-                out, preactivation = bilinear.with_preactivation(*args)
-                point: Tensor | None = preactivation
-            else:
-                out = private_torch.bare_call(op)(*args)
-                point = None if activation == "none" else out
-
-        flags = bilinear is not None, bool(bilinear and bilinear.prefers_aten_until_tuned(*args))
-        ctx.call = _Call(op.__name__, tuple(arguments), tuple(operands), activation, *flags)
-        ctx.save_for_backward(point, *saved)
-        ctx.set_materialize_grads(False)
-        return out, preactivation
+                results = bilinear.with_preactivation(*args)
+                ctx.to_save = results[1], *saved
+                return results
+            out = op(*args)
+            ctx.to_save = None if activation == "none" else out, *saved
+            return out
+        finally:
+            del guard
 
     @staticmethod
     @private_torch.hidden_from_dynamo
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        call: _Call = ctx.call
+    def backward(
+        ctx: Any, grad: Tensor | None, direct: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
+        op, bilinear, arguments = ctx.call
+        call = _described(op, bilinear, arguments, ctx.needs_input_grad[2:])
         found: list[Tensor | None] = [None] * len(call.arguments)
-        if any(grad is not None for grad in grads):
-            tensors = [*grads, *ctx.saved_tensors]
-            for operand, grad in zip(_wanted(call), _backward(call, tensors), strict=True):
-                found[operand.position] = grad
+        if grad is not None or direct is not None:
+            grads = _backward(call, [grad, direct, *ctx.saved_tensors])
+            for operand, own in zip(_wanted(call), grads, strict=True):
+                found[operand.position] = own
         return None, None, *found
+
+
+_apply = private_torch.bare_apply(_Recorded)
+
+
+def recorded(
+    op: private_torch.OpOverload, bilinear: Bilinear | None, args: Sequence[object]
+) -> Tensor:
+    """Calls the operator, and records it for autograd."""
+    results = _apply(op, bilinear, *args)
+    return results[0] if type(results) is tuple else results  # type: ignore[no-any-return]
+
+
+def _described(
+    op: private_torch.OpOverload,
+    bilinear: Bilinear | None,
+    args: Sequence[Any],
+    needs: Sequence[bool],
+) -> _Call:
+    arguments, operands, activation = list(args), [], "none"
+    for position, value in enumerate(args):
+        if type(value) is _Layout:
+            operands.append(_Operand(position, *value, needs[position]))
+            arguments[position] = None
+    if bilinear and bilinear.activation_at:
+        activation, arguments[bilinear.activation_at] = args[bilinear.activation_at], "none"
+    flags = bilinear is not None, bool(bilinear and bilinear.prefers_aten_until_tuned(*args))
+    return _Call(op.__name__, tuple(arguments), tuple(operands), activation, *flags)
 
 
 def _wanted(call: _Call) -> list[_Operand]:

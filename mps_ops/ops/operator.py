@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.compiler.lowering.rules import lowers_operators
 from mps_ops.families.checks import Operand, require_metal_type
-from mps_ops.ops.gradients import Bilinear, Recorded
+from mps_ops.ops.gradients import Bilinear, recorded
 from mps_ops.registry.selection import PLANNERS
-from mps_ops.runtime import dispatch, private_torch, tracing
+from mps_ops.runtime import dispatch, private_torch, stock_kernels, tracing
+from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.plan import Plan, Unsupported, mapped, require_small_indices
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
@@ -22,6 +24,7 @@ LOWER_PRECISION = "lower precision"  # the autocast policy of matmuls and convol
 
 Results = Tensor | tuple[Tensor, ...] | None
 Implementation = Callable[..., Results]
+_PLAIN_ARGUMENTS = {type(None), bool, int, float, str}
 
 _library = torch.library.Library("mps_ops", "FRAGMENT")
 
@@ -141,7 +144,8 @@ class Operator:
         self.shapes(*args)
         if _first_tensor(args).is_mps:
             tracing.report_fallback(self.label, reason)
-        return self._dense_reference(*args)
+        with stock_kernels.caused_by(Cause.UNSUPPORTED):
+            return self._dense_reference(*args)
 
     def _layouts(
         self, args: Sequence[object]
@@ -206,7 +210,7 @@ class Operator:
             if torch.is_grad_enabled() and private_torch.any_requires_grad(*args):
                 if reason := self._why_no_gradient(args):
                     return self.fall_back(reason, *args)
-                return Recorded.apply(op, self.bilinear, *args)[0]
+                return recorded(op, self.bilinear, args)
             with private_torch.below_autograd():
                 return call(*args)
 
@@ -242,6 +246,35 @@ class Operator:
                 return op(*map(cast, range(len(args)), args))
 
         return kernel
+
+
+def fast_call(op: private_torch.OpOverload) -> Callable[..., Tensor]:
+    """Returns a call that goes around our autograd kernel, which is in Python, wherever it can."""
+    bilinear = OPERATORS[op.name().partition("::")[2]].bilinear
+
+    def with_grad_enabled(*args: Any) -> Any:
+        wanted = False
+        for value in args:
+            if (kind := type(value)) is Tensor or kind is Parameter:
+                is_plain = value.is_mps and value.layout is torch.strided and not value.is_nested
+                if not is_plain or private_torch.is_transformed(value):
+                    return op(*args)
+                wanted = wanted or value.requires_grad
+            elif kind not in _PLAIN_ARGUMENTS and not _are_ints(value):
+                return op(*args)
+        if (
+            wanted
+            and getattr(args[0], "dtype", None) in METAL_TYPES
+            and private_torch.is_plain_eager()
+        ):
+            return recorded(op, bilinear, args)
+        return op(*args)
+
+    return private_torch.fast_call(op, with_grad_enabled)
+
+
+def _are_ints(value: object) -> bool:
+    return isinstance(value, list | tuple) and {int}.issuperset(map(type, value))
 
 
 def _tensors_in(args: Sequence[object]) -> list[Any]:

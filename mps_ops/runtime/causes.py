@@ -3,13 +3,19 @@
 import enum
 
 
-class Cause(enum.Enum):
-    NO_RULE = enum.auto()  # the compiler has no lowering for the call
-    UNSUPPORTED = enum.auto()  # the call is past a limit of our kernels or of the tracer
-    MEASURED_FASTER = enum.auto()
-    UNTUNED = enum.auto()  # ATen may be faster, and nothing has been measured
-    SELF_TEST_FAILED = enum.auto()
-    INTERNAL_ERROR = enum.auto()  # a lowering crashed on arguments that ATen accepts
+class Cause(str, enum.Enum):
+    """Each is also its own text, which a trace shows."""
+
+    NOT_COMPILED = "outside our graphs"
+    NO_RULE = "no kernel of ours"
+    CHANGING_SIZE = "its size keeps changing"
+    UNSUPPORTED = "past a limit"  # of our kernels or of the tracer
+    MEASURED_FASTER = "measured faster"
+    UNTUNED = "not tuned yet"  # and ATen may be faster
+    SELF_TEST_FAILED = "our kernel failed its self-test"
+    INTERNAL_ERROR = "a bug of ours"  # a lowering crashed on arguments that ATen accepts
+
+    __str__ = str.__str__
 
 
 class Declined(Exception):

@@ -14,8 +14,10 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _dispatch_modes
 
 Function = TypeVar("Function", bound=Callable[..., object])
+_AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -35,6 +37,17 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 _immediately_below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 _functorch_is_active = torch._C._are_functorch_transforms_active
+storage_id: Callable[[torch.Tensor], int] = vars(torch._C)["_storage_id"]
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # a tensor that has outlived its transform
+increment_versions = torch._C._increment_version  # which passes over inference tensors
+# These builtins tell what transform_is_active() does.
+TRANSFORM_READERS = _functorch_is_active, functools.partial(getattr, forward_ad, "_current_level")
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Returns `apply` without its Python wrapper. Give it no tensor that is_transformed()."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
 
 
 def transform_is_active() -> bool:
@@ -42,10 +55,48 @@ def transform_is_active() -> bool:
     return forward_ad._current_level >= 0 or _functorch_is_active()
 
 
+def is_plain_eager() -> bool:
+    """Says whether autograd alone stands between a call on `mps` tensors and its kernel."""
+    return not (
+        forward_ad._current_level >= 0
+        or _functorch_is_active()
+        or _function_mode_count()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.is_autocast_enabled("mps")
+        or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
+        or jit_is_tracing()
+    )
+
+
 def may_be_traced(tensors: Sequence[torch.Tensor]) -> bool:
     """Says whether a dispatch mode or a tensor subclass will see the operators that we call."""
     has_subclass = any(type(tensor) not in _PLAIN_TENSORS for tensor in tensors)
-    return has_subclass or torch._C._len_torch_dispatch_stack() > 0
+    if has_subclass or not torch._C._len_torch_dispatch_stack():
+        return has_subclass
+    return not all(getattr(mode, "only_watches", False) for mode in _dispatch_modes())
+
+
+def is_active(kind: type[TorchDispatchMode]) -> bool:
+    return any(isinstance(mode, kind) for mode in _dispatch_modes())
+
+
+def dispatch_mode_count() -> int:
+    return torch._C._len_torch_dispatch_stack()
+
+
+def call_mps_kernel(op: OpOverload, *args: object, **kwargs: object) -> object:
+    """Calls the operator's kernel for `mps`, past any dispatch mode."""
+    return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.MPS), *args, **kwargs)
+
+
+def last_node_number() -> int:
+    """Returns the sequence number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def transform_depth_change(name: str) -> int:
@@ -81,13 +132,17 @@ def bare_call(op: OpOverload) -> Callable[..., Any]:
     return op._op
 
 
-def fast_call(op: OpOverload) -> Callable[..., torch.Tensor]:
+def fast_call(
+    op: OpOverload, with_grad_enabled: Callable[..., Any] | None = None
+) -> Callable[..., torch.Tensor]:
     """Returns a call that skips our Python autograd kernel when no derivative can be wanted."""
     bare = op._op
 
     def call(*args: object) -> Any:
-        if is_grad_enabled() or is_dynamo_compiling():
+        if is_dynamo_compiling():
             return op(*args)
+        if is_grad_enabled():
+            return (with_grad_enabled or op)(*args)
         if is_inference_mode_enabled() or forward_ad._current_level >= 0 or _functorch_is_active():
             return bare(*args)
         # The guard acts for as long as it lives. A `with` would add a tenth to the whole call.
@@ -181,6 +236,15 @@ def new_fake_mode() -> Any:
 def example_value(node: torch.fx.Node) -> Any:
     """Returns what Dynamo saw at the node, with fake tensors and symbolic sizes."""
     return node.meta.get("example_value")
+
+
+def module_stack(node: torch.fx.Node) -> list[tuple[str, object]]:
+    """Returns the path and the class of each module that the node is in, outermost first."""
+    return list(node.meta.get("nn_module_stack", {}).values())
+
+
+def symbols_in(number: torch.SymInt) -> set[object]:
+    return set(number.node.expr.free_symbols)
 
 
 def checkpointed_graph(module: torch.fx.GraphModule, node: torch.fx.Node) -> Any:

@@ -6,13 +6,16 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from mps_ops import _C
-from mps_ops.runtime import private_torch, settings
+from mps_ops.runtime import private_torch, settings, stock_kernels
 from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.plan import CallAten, Kernel, Launch
+from mps_ops.runtime.stock_kernels import StockKernel
+
+_OPS_IN_A_SUMMARY = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class TracedFallback:
 class Trace:
     launches: list[TracedLaunch] = field(default_factory=list)
     fallbacks: list[TracedFallback] = field(default_factory=list)
+    stock: list[StockKernel] = field(default_factory=list)
+    lists_stock: bool = field(default=False, repr=False)
 
     def __str__(self) -> str:
         rows = [("calls", "MFLOP", "MB", "op", "config", "kernel")]
@@ -52,7 +57,17 @@ class Trace:
         pattern = "{:>%d}  {:>%d}  {:>%d}  {:<%d}  {:<%d}  {}" % tuple(widths[:-1])  # noqa: UP031
         lines = [pattern.format(*row) for row in rows]
         lines.append(f"launches: {len(self.launches)}, fallbacks: {len(self.fallbacks)}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._summary_of_stock()] if self.lists_stock else lines)
+
+    def _summary_of_stock(self) -> list[str]:
+        ours, total = len(self.launches), len(self.launches) + len(self.stock)
+        lines = [f"ours: {ours} of {total} kernels ({ours / max(total, 1):.0%})"]
+        for cause, count in Counter(kernel.cause for kernel in self.stock).most_common():
+            ops = Counter(kernel.op for kernel in self.stock if kernel.cause is cause)
+            named = [f"{op} x{calls}" for op, calls in ops.most_common(_OPS_IN_A_SUMMARY)]
+            named += ["..."] * (len(ops) > _OPS_IN_A_SUMMARY)
+            lines.append(f"stock, {cause.value}: {count} ({', '.join(named)})")
+        return lines
 
 
 # Backward runs on other threads, so this is process-wide. It is replaced whole, for unlocked reads.
@@ -61,15 +76,19 @@ _lock = threading.Lock()
 
 
 @contextmanager
-def trace() -> Iterator[Trace]:
-    """Records every launch and fallback in this process, backward passes included."""
+def trace(*, stock: bool = False) -> Iterator[Trace]:
+    """Records every launch and fallback in this process, backward passes included.
+
+    With `stock`, it also lists stock PyTorch's kernels, of this thread and its backward passes.
+    """
     global _open_traces
-    record = Trace()
+    record = Trace(lists_stock=stock)
     with _lock:
         _open_traces += (record,)
         _update_observer()
     try:
-        yield record
+        with stock_kernels.listed_in(record.stock) if stock else nullcontext():
+            yield record
     finally:
         with _lock:
             _open_traces = tuple(other for other in _open_traces if other is not record)
@@ -107,6 +126,7 @@ def report_fallback(op: str, reason: str, cause: Cause = Cause.UNSUPPORTED) -> N
 def _observe(note: bytes) -> None:
     event = pickle.loads(note)
     if isinstance(event, TracedFallback):
+        stock_kernels.note_fallback(event.cause)
         report_fallback(event.op, event.reason, event.cause)
         return
     settings.debug(settings.LAUNCHES, f"{event.op} launched {event.kernel}")

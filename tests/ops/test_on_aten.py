@@ -16,7 +16,7 @@ import mps_ops
 from mps_ops.compiler.scheduling import schedule
 from mps_ops.families.conv.args import ConvArgs
 from mps_ops.families.conv.problem import ConvPass
-from mps_ops.runtime import private_torch
+from mps_ops.ops.operator import fast_call
 from mps_ops.runtime.planned_call import PlannedCall
 
 
@@ -175,7 +175,7 @@ def test_an_operators_fallback_gives_what_its_kernel_would(no_kernels):
     for name, *arguments in operator_calls():
         op = getattr(torch.ops.mps_ops, name).default
         with torch.no_grad(), mps_ops.trace() as trace:
-            results = listed(private_torch.fast_call(op)(*arguments))
+            results = listed(fast_call(op)(*arguments))
         assert len(trace.fallbacks) == 1, name
         models, values = (listed(op(*on(device, arguments))) for device in ("meta", "cpu"))
         others = [value for value in arguments if torch.is_tensor(value)]

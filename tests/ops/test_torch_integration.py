@@ -119,3 +119,29 @@ def test_export_keeps_the_operator():
     exported = torch.export.export(layer, (x,))
     assert linear.default in [node.target for node in exported.graph.nodes]
     assert torch.equal(exported.module()(x).cpu(), layer(x).cpu())
+
+
+def test_a_list_of_sizes_may_change_before_backward():
+    x, sizes, seed = fenced(4, 4).requires_grad_(), [4], fenced(4, 4)
+    out = mps_ops.functional.layer_norm(x, sizes)
+    sizes.insert(0, 4)
+    precise = exact(x).requires_grad_()
+    (expected,) = torch.autograd.grad(F.layer_norm(precise, [4]), precise, exact(seed))
+    assert_matches(torch.autograd.grad(out, x, seed)[0], expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_tensor_that_has_outlived_a_transform_keeps_its_history(fused):
+    function = mps_ops.fuse(lambda x, y: x @ y) if fused else mps_ops.functional.matmul
+    w, v = (fenced(4, 4, margin=0).clone().requires_grad_() for _ in range(2))
+    function(w * 1, v)
+    kept = []
+    torch.func.vjp(lambda x: kept.append(x * w) or kept[0].sum(), torch.ones_like(w))
+    function(kept[0], v).sum().backward()
+    assert_matches(w.grad, exact(v).sum(1).expand(4, 4))
+
+
+def test_nothing_is_recorded_below_autograd():
+    x, w = fenced(3, 4), weights(5, 4).requires_grad_()
+    with torch._C._AutoDispatchBelowAutograd():
+        assert not mps_ops.functional.linear(x, w).requires_grad

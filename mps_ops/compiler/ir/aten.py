@@ -1,7 +1,8 @@
 """Computes nodes with ATen: for fallbacks, and for views that autograd must see."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -118,19 +119,29 @@ def store(
     buffer.as_strided(node.shape, node.strides, offset).copy_(values[stored])
 
 
-def view_of(node: Node, base: Tensor) -> Tensor:
-    return _viewed(node, view_of(node.sources[0], base)) if isinstance(node, View) else base
-
-
-def _viewed(node: View, source: Tensor) -> Tensor:
-    if not isinstance(node, StridedView):
-        return source.reshape(node.shape)
-    for index, (axis, start, step) in enumerate(node.axis_maps):
-        count = 1 if axis is None else node.shape[axis]
-        if count != source.shape[index]:
-            source = source[(*[slice(None)] * index, slice(start, start + count * step, step))]
-    picked = [axis_map.axis for axis_map in node.axis_maps]
+def calls_for(view: View) -> list[tuple[Callable[..., Tensor], tuple[object, ...]]]:
+    """Returns the methods, with their arguments, that make the view out of its source."""
+    if not isinstance(view, StridedView):
+        return [(Tensor.reshape, (view.shape,))]
+    calls: list[tuple[Callable[..., Tensor], tuple[object, ...]]] = []
+    picked = [axis_map.axis for axis_map in view.axis_maps]
+    counts = [1 if axis is None else view.shape[axis] for axis in picked]
+    if counts != list(view.sources[0].shape):
+        pairs = zip(view.axis_maps, counts, strict=True)
+        key = tuple(slice(start, start + count * step, step) for (_, start, step), count in pairs)
+        calls.append((operator.getitem, (key,)))
     order = sorted(range(len(picked)), key=lambda index: picked[index] or 0)
-    shape = [size if axis in picked else 1 for axis, size in enumerate(node.shape)]
-    result = source.permute(order).view(shape).expand(node.shape)
-    return result.detach() if node.detaches else result
+    if order != sorted(order):
+        calls.append((Tensor.permute, (tuple(order),)))
+    shape = tuple(size if axis in picked else 1 for axis, size in enumerate(view.shape))
+    if not calls or shape != tuple(counts[index] for index in order):
+        calls.append((Tensor.view, (shape,)))
+    if shape != view.shape:
+        calls.append((Tensor.expand, (view.shape,)))
+    return [*calls, (Tensor.detach, ())] if view.detaches else calls
+
+
+def _viewed(view: View, tensor: Tensor) -> Tensor:
+    for method, args in calls_for(view):
+        tensor = method(tensor, *args)
+    return tensor

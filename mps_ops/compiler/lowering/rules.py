@@ -1,6 +1,7 @@
 """The table of what each PyTorch function lowers to, and what a rule works with."""
 
 import contextlib
+import functools
 import inspect
 import numbers
 import operator
@@ -28,6 +29,7 @@ _NAMESPACES: dict[str, object] = {
     "operator": operator,
     "nn": private_torch.nn_functions,
 }
+_signature_of = functools.cache(inspect.signature)
 _NUMBER_TYPES = {bool: numbers.Integral, int: numbers.Integral, float: numbers.Real}
 
 
@@ -48,7 +50,7 @@ class Rule(NamedTuple):
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         """Declines the overloads that the rule's signature and annotations leave out."""
-        signature = inspect.signature(self.lower)
+        signature = _signature_of(self.lower)
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -63,9 +65,7 @@ class Rule(NamedTuple):
 
     def runtime_ints(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         """Returns the arguments whose annotations say that they may be a CallInt."""
-        parameters = dict(
-            list(inspect.signature(self.lower).parameters.items())[self.takes_context :]
-        )
+        parameters = dict(list(_signature_of(self.lower).parameters.items())[self.takes_context :])
         given = {**dict(zip(parameters, args, strict=False)), **kwargs}
         return [
             given.get(name)

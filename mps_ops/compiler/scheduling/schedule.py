@@ -1,6 +1,7 @@
 """Runs a graph's groups as one plan, in one call of the operator mps_ops::_fused."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence, Sized
@@ -14,13 +15,13 @@ from mps_ops.compiler.ir.nodes import Input, Node, SliceStore
 from mps_ops.compiler.ir.split_reductions import ReductionSplitter
 from mps_ops.compiler.scheduling.groups import Group
 from mps_ops.compiler.scheduling.partition import partition
-from mps_ops.runtime import dispatch, private_torch
+from mps_ops.runtime import dispatch, private_torch, thunks
 from mps_ops.runtime.device import required_device
 from mps_ops.runtime.plan import Plan, Unsupported
 from mps_ops.runtime.runtime_values import CallFloat, CallInt
 from mps_ops.runtime.tensor_meta import TensorMeta
 
-Run = Callable[..., list[Tensor]]  # (tensors, floats=(), ints=())
+Run = Callable[..., list[Tensor]]  # (tensors, floats, ints)
 RunSchedule = Callable[[int, Sequence[Tensor], Sequence[float], Sequence[int]], list[Tensor]]
 
 # A number is never used twice, so the plan of a schedule that has gone just ages out of the cache.
@@ -48,10 +49,11 @@ class Schedule:
         self._group_numbers = [next(_numbers) for _ in self.groups]
         _groups.update(zip(self._group_numbers, self.groups, strict=True))
 
-    def __call__(
-        self, tensors: Sequence[Tensor], floats: Sequence[float] = (), ints: Sequence[int] = ()
-    ) -> list[Tensor]:
-        return target.run(self._number, tensors, floats, ints) if self.groups else []
+    def bound(self) -> Run:
+        """Returns a builtin that runs it."""
+        run = functools.partial(target.run, self._number)
+        vars(run)["schedule"] = self  # which must live for as long as it may be planned
+        return run if self.groups else lambda *args: []
 
     def plan(self, plan: Plan, inputs: Sequence[TensorMeta], outputs: Sequence[TensorMeta]) -> None:
         """Plans a graph without matmuls for an operator that has allocated its own outputs."""
@@ -82,10 +84,6 @@ class Schedule:
                 plan.call_aten(_aten, (number, tensors, floats, ints), results, why)
             metas.update(zip(group.results, results, strict=True))
         return [metas[node] for node in self._outputs]
-
-
-def strided_view(node: Node, base: Tensor) -> Tensor:
-    return base.as_strided(node.shape, node.strides, base.storage_offset() + node.offset)
 
 
 def plan_schedule(
@@ -151,7 +149,7 @@ def _with_epilogue(
             inputs: dict[Node, Node] = {node: Input.like(node) for node in (call, *known)}
             copies = nodes.rebuilt(others, inputs)
             _remainders[group] = Schedule(list(inputs.values()), [copies[node] for node in others])
-        rest = _remainders[group]([values[call], *known.values()], floats)
+        rest = _remainders[group].bound()([values[call], *known.values()], floats, ())
         values.update(zip(others, rest, strict=True))
     return [values[node] for node in group.results]
 
@@ -173,6 +171,7 @@ class Target:
 
 
 target = Target("mps", private_torch.bare_call(_fused))
+thunks.MODE_READERS.append(functools.partial(getattr, target, "run"))
 
 
 @contextlib.contextmanager
