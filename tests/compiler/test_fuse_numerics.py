@@ -289,3 +289,8 @@ def test_a_bound_out_of_range_is_left_to_this_release_of_torch(bounds, fallbacks
         return x.clamp(**bounds)
 
     assert outcome(mps_ops.fuse(clamped), "mps") == outcome(clamped, "cpu")
+
+
+def test_logit_with_bounds_that_have_crossed(without_kernels):
+    pairs = both_ways(lambda x: x.logit(0.6), torch.tensor([0.1, 0.5, 0.9]), trains=True)
+    assert_same(pairs, 1e-5)

@@ -335,15 +335,9 @@ def _sharing_clamp(x: Node, low: Node | None, high: Node | None) -> Node:
 
 @lowers("clamp clip")
 def _clamp(input: Node, min: Argument | None = None, max: Argument | None = None) -> Node:
-    if not _TIES_ARE_SHARED:
-        return _clamped(input, min, max, _closed_clamp)
     has_numbers = all(bound is None or _is_number(bound) for bound in (min, max))
-    return _clamped(input, min, max, _open_clamp if has_numbers else _sharing_clamp)
-
-
-def _clamped(
-    input: Node, min: Argument | None, max: Argument | None, for_gradients: Callable[..., Node]
-) -> Node:
+    for_gradients = _open_clamp if has_numbers else _sharing_clamp
+    for_gradients = for_gradients if _TIES_ARE_SHARED else _closed_clamp
     bounds = {op: bound for op, bound in (("lt", min), ("gt", max)) if bound is not None}
 
     def formula(x: Node, *limits: Node) -> Node:
@@ -397,7 +391,10 @@ def _addcdiv(input: Node, tensor1: Node, tensor2: Node, *, value: Argument = 1) 
 @lowers("logit")
 def _logit(input: Node, eps: Argument | None = None) -> Node:
     def formula(x: Node) -> Node:
-        x = x if eps is None else _clamped(x, operand(eps), 1 - operand(eps), _closed_clamp)
+        if eps is not None:  # Unlike in clamp, the lower bound wins if the two have crossed.
+            low, high = operand(eps), 1 - operand(eps)
+            inside = where(x < low, low, where(x > high, high, x))
+            x = nodes.with_gradient_of(inside, _closed_clamp(x, low, high))
         return pointwise("log", x / (1 - x))
 
     return in_floats(formula, input)
