@@ -201,9 +201,7 @@ class _Training:
     def _backward_for(self, values: Values) -> tuple[Thunks, bool]:
         """A hook may hand a saved tensor back in another layout, and a gradient may be None."""
         tensors = [tensor for tensor in values[2:] if tensor is not None]
-        is_mapped = private_torch.transform_is_active() or any(
-            map(private_torch.is_batched, tensors)
-        )
+        is_mapped = private_torch.is_mapped(tensors)
         needs = [x.requires_grad for x in tensors] if torch.is_grad_enabled() else []
         key = is_mapped, *needs, *[None if x is None else x.stride() for x in values[2:]]
         if (thunks := self._backwards.get(key)) is None:

@@ -12,7 +12,6 @@ from mps_ops.frontend import checkpointing
 from mps_ops.frontend.calls import is_ours
 from mps_ops.frontend.region import (
     NO_SIGNATURE,
-    PLAIN_TENSORS,
     SIGNATURES_KEPT,
     ambient_modes,
     signature_of,
@@ -24,6 +23,7 @@ from mps_ops.frontend.tracing.recording import Inputs, Recording, record
 from mps_ops.runtime import private_torch, settings, stock_kernels, tracing
 from mps_ops.runtime.bounded import Bounded
 from mps_ops.runtime.causes import Cause
+from mps_ops.runtime.tensor_meta import PLAIN_TENSORS
 
 _STATES_KEPT = 8  # for the same arguments: training and eval, say
 _MOST_FAILURES_IN_A_ROW = 4

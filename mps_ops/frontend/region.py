@@ -22,11 +22,10 @@ from mps_ops.runtime import private_torch, stock_kernels, tracing
 from mps_ops.runtime.bounded import Bounded
 from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.runtime_values import CallInt
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.tensor_meta import PLAIN_TENSORS, TensorMeta
 from mps_ops.runtime.thunks import Thunks, Values
 
 SIGNATURES_KEPT = 256
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 NO_SIGNATURE = (TypeError, RuntimeError)  # raised for an argument with no hash, or no strides
 
 

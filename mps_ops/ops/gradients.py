@@ -145,7 +145,7 @@ def _wanted(call: _Call) -> list[_Operand]:
 def _backward(call: _Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     """Takes the gradients of both outputs, the point of the activation, and the saved operands."""
     present = [tensor for tensor in tensors if tensor is not None]
-    if private_torch.transform_is_active() or any(map(private_torch.is_batched, present)):
+    if private_torch.is_mapped(present):
         return _compiled(call, tensors).on_aten(present)
     if not private_torch.may_be_traced(present):
         return _run(call, tensors)

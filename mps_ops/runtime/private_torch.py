@@ -16,9 +16,10 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as _dispatch_modes
 
+from mps_ops.runtime.tensor_meta import PLAIN_TENSORS
+
 Function = TypeVar("Function", bound=Callable[..., object])
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
-_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 nn_functions = torch._C._nn
@@ -28,8 +29,9 @@ without_function_modes = torch._C.DisableTorchFunction
 without_top_function_mode = torch.overrides._pop_mode_temporarily
 _function_modes = torch.overrides._get_current_function_mode_stack
 _function_mode_count = torch._C._len_torch_function_stack
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 no_torch_function = torch._C._disabled_torch_function_impl
-is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
+_is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
 # This also skips the tracking of views, or autograd would forbid writing to one that ATen returns.
@@ -55,13 +57,18 @@ def transform_is_active() -> bool:
     return forward_ad._current_level >= 0 or _functorch_is_active()
 
 
+def is_mapped(tensors: Sequence[torch.Tensor]) -> bool:
+    """Says whether a backward pass on these tensors runs under a transform, or under batching."""
+    return transform_is_active() or any(map(_is_batched, tensors))
+
+
 def is_plain_eager() -> bool:
     """Says whether autograd alone stands between a call on `mps` tensors and its kernel."""
     return not (
         forward_ad._current_level >= 0
         or _functorch_is_active()
         or _function_mode_count()
-        or torch._C._len_torch_dispatch_stack()
+        or dispatch_mode_count()
         or torch.is_autocast_enabled("mps")
         or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
         or jit_is_tracing()
@@ -70,18 +77,14 @@ def is_plain_eager() -> bool:
 
 def may_be_traced(tensors: Sequence[torch.Tensor]) -> bool:
     """Says whether a dispatch mode or a tensor subclass will see the operators that we call."""
-    has_subclass = any(type(tensor) not in _PLAIN_TENSORS for tensor in tensors)
-    if has_subclass or not torch._C._len_torch_dispatch_stack():
+    has_subclass = any(type(tensor) not in PLAIN_TENSORS for tensor in tensors)
+    if has_subclass or not dispatch_mode_count():
         return has_subclass
     return not all(getattr(mode, "only_watches", False) for mode in _dispatch_modes())
 
 
 def is_active(kind: type[TorchDispatchMode]) -> bool:
     return any(isinstance(mode, kind) for mode in _dispatch_modes())
-
-
-def dispatch_mode_count() -> int:
-    return torch._C._len_torch_dispatch_stack()
 
 
 def call_mps_kernel(op: OpOverload, *args: object, **kwargs: object) -> object:

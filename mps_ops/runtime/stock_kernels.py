@@ -27,7 +27,7 @@ class StockKernel:
 
 class _Thread(threading.local):
     cause: Cause | None = None
-    mode: "_Mode | None" = None
+    is_in_an_operator = False  # of ours
 
 
 open_lists: list[list[StockKernel]] = []
@@ -45,7 +45,7 @@ def caused_by(cause: Cause | None) -> Iterator[None]:
 
 def note_fallback(cause: Cause) -> None:
     """Gives the cause of a plan's next ATen call. It holds until that plan's operator returns."""
-    if _this_thread.mode:
+    if _this_thread.is_in_an_operator:
         _this_thread.cause = cause
 
 
@@ -97,12 +97,12 @@ class _Mode(private_torch.DispatchMode):
 
     def _inside(self, op: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """Runs one of our operators with the mode still on, as its plan may call ATen."""
-        before, _this_thread.mode = _this_thread.mode, self
+        before, _this_thread.is_in_an_operator = _this_thread.is_in_an_operator, True
         try:
             with self, caused_by(_this_thread.cause):
                 return private_torch.call_mps_kernel(op, *args, **kwargs)
         finally:
-            _this_thread.mode = before
+            _this_thread.is_in_an_operator = before
 
 
 def _has_mps(tree: object) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter  # the types that override no operator
 LARGEST_ALIGNMENT_BYTES = 32  # four elements of 8 bytes, as in csrc/call.h
 
 

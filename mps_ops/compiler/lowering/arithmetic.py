@@ -9,6 +9,7 @@ import torch
 from mps_ops.compiler.ir import nodes
 from mps_ops.compiler.ir.derivatives import sign
 from mps_ops.compiler.ir.nodes import Node, Unfusable, pointwise, where
+from mps_ops.compiler.lowering import ties
 from mps_ops.compiler.lowering.promotion import (
     Argument,
     cast,
@@ -22,8 +23,6 @@ from mps_ops.compiler.lowering.promotion import (
 from mps_ops.compiler.lowering.rounding import round_operands
 from mps_ops.compiler.lowering.rules import lowers
 from mps_ops.runtime.tensor_meta import dense_strides
-
-_TIES_ARE_SHARED = torch.__version__ >= "2.14"  # in the gradients of clamp, fmax and fmin
 
 Formula = Callable[..., Node]
 
@@ -197,7 +196,7 @@ def extreme(op: str, input: Argument, other: Argument) -> Node:
 def _ignoring_nan(test: str) -> Formula:
     def formula(x: Node, y: Node) -> Node:
         value = where(pointwise(test, x, y) | pointwise("isnan", y), x, y)
-        if not _TIES_ARE_SHARED:
+        if not ties.ARE_SHARED:
             return value
         return nodes.with_gradient_of(value, where(_equal(x, y), (x + y) * 0.5, value))
 
@@ -302,42 +301,11 @@ def masked_fill(input: Node, mask: Node, value: Argument) -> Node:
     return nodes.copy(filled, input.dtype, dense_strides(filled.shape))
 
 
-def _closed_clamp(x: Node, low: Node | None, high: Node | None) -> Node:
-    """Has the gradient of clamp before torch 2.14. On a bound x gets it, and at a NaN none does."""
-    if low is None:
-        assert high is not None
-        return where(x <= high, x, where(x > high, high, 0))
-    if high is None:
-        return where(x >= low, x, where(x < low, low, 0))
-    bound = where((x > high) | (high < low), high, where((x < low) & (low < high), low, 0))
-    return where((x >= low) & (x <= high), x, bound)
-
-
-def _open_clamp(x: Node, low: Node | None, high: Node | None) -> Node:
-    """Has the gradient of clamp between numbers from torch 2.14, which is 0 on a bound."""
-    inside = x if low is None else where(x > low, x, 0)
-    return inside if high is None else where(x < high, inside, 0)
-
-
-def _sharing_clamp(x: Node, low: Node | None, high: Node | None) -> Node:
-    """Has the gradient of clamp between tensors from torch 2.14, where x shares it with a bound."""
-    if low is None or high is None:
-        bound = low or high
-        assert bound is not None
-        return pointwise("maximum" if high is None else "minimum", x, bound)
-    on_low, on_high = (_equal(x, bound) & (low < high) for bound in (low, high))
-    return (
-        where((x < low) | (x > high), 0, where(on_low | on_high, x * 0.5, x))
-        + where((x < low) & (low <= high), low, where(on_low, low * 0.5, 0))
-        + where(((x > high) & (low <= high)) | (high < low), high, where(on_high, high * 0.5, 0))
-    )
-
-
 @lowers("clamp clip")
 def _clamp(input: Node, min: Argument | None = None, max: Argument | None = None) -> Node:
     has_numbers = all(bound is None or _is_number(bound) for bound in (min, max))
-    for_gradients = _open_clamp if has_numbers else _sharing_clamp
-    for_gradients = for_gradients if _TIES_ARE_SHARED else _closed_clamp
+    for_gradients = ties.open_clamp if has_numbers else ties.sharing_clamp
+    for_gradients = for_gradients if ties.ARE_SHARED else ties.closed_clamp
     bounds = {op: bound for op, bound in (("lt", min), ("gt", max)) if bound is not None}
 
     def formula(x: Node, *limits: Node) -> Node:
@@ -394,7 +362,7 @@ def _logit(input: Node, eps: Argument | None = None) -> Node:
         if eps is not None:  # Unlike in clamp, the lower bound wins if the two have crossed.
             low, high = operand(eps), 1 - operand(eps)
             inside = where(x < low, low, where(x > high, high, x))
-            x = nodes.with_gradient_of(inside, _closed_clamp(x, low, high))
+            x = nodes.with_gradient_of(inside, ties.closed_clamp(x, low, high))
         return pointwise("log", x / (1 - x))
 
     return in_floats(formula, input)

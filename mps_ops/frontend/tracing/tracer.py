@@ -17,7 +17,6 @@ from mps_ops.compiler.lowering import Lowering
 from mps_ops.compiler.lowering.rules import Options
 from mps_ops.compiler.trees import leaves, mapped
 from mps_ops.frontend.calls import Call, Ref, Role, autocast_dtype, is_ours, name_of, node_for
-from mps_ops.frontend.region import PLAIN_TENSORS
 from mps_ops.frontend.tracing.placeholders import (
     KEPT_FROM_A_TRACE,
     DependsOnData,
@@ -31,6 +30,7 @@ from mps_ops.frontend.tracing.placeholders import (
 from mps_ops.frontend.tracing.proxy import Args, Kwargs, Proxy
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.causes import Cause
+from mps_ops.runtime.tensor_meta import PLAIN_TENSORS
 
 Function = Callable[..., object]
 
