@@ -1,0 +1,1 @@
+"""Fused attention: the forward pass, for prefill and decoding, and its gradients."""
