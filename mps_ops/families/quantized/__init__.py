@@ -1,0 +1,1 @@
+"""Products with packed weights, and the kernels that pack and unpack them."""
