@@ -1,0 +1,1 @@
+"""Max and average pooling in two dimensions, with their gradients."""
