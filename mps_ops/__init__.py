@@ -14,7 +14,8 @@ requirements.enforce()  # imports torch, which the extension links to with no rp
 from mps_ops import _compat, functional, nn, registry  # noqa: F401
 from mps_ops.frontend.fuse import fuse
 from mps_ops.nn.conversion import convert, revert
-from mps_ops.ops import sample_programs  # noqa: F401
+from mps_ops.nn.quantization import quantize
+from mps_ops.ops import projections, sample_programs  # noqa: F401
 from mps_ops.runtime.tracing import trace
 from mps_ops.tuning.tuner import tune
 
@@ -22,7 +23,18 @@ if TYPE_CHECKING:
     from mps_ops import sim
 
 __version__ = "0.1.0"
-__all__ = ["convert", "functional", "fuse", "nn", "registry", "revert", "sim", "trace", "tune"]
+__all__ = [
+    "convert",
+    "functional",
+    "fuse",
+    "nn",
+    "quantize",
+    "registry",
+    "revert",
+    "sim",
+    "trace",
+    "tune",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

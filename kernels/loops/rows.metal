@@ -1,12 +1,15 @@
 // Runs a generated program that reduces along rows. A row has a power of two of a simdgroup's
 // lanes, or else a whole threadgroup. If it fits in one round of vec4s it is HELD in registers; any
 // other is read again after each reduction. Sums are in a fixed order.
-// Macros: KERNEL_NAME, THREADS, and the share's.
+// A program may also have COLUMN_SUMS, as a norm's backward has for its weight. The same threads
+// then take one slice of the rows, a row at a time, and a second kernel adds up the slices.
+// Macros: KERNEL_NAME, COLUMN_SUMS, THREADS, and the share's.
 #include "loops/reducers.h"
 #include "loops/share.h"
 #include "program.h"
 
 CONSTANT int SIMDGROUPS = THREADS / 32;
+CONSTANT int EXCHANGED = REDUCTIONS * SIMDGROUPS;
 
 template <int WIDTH, bool HELD>
 struct Walk {
@@ -16,16 +19,29 @@ struct Walk {
   Own share;
   constant LoopParams* loop;
   threadgroup float* exchange;
-  uint lane;     // in the row
+  uint lane;  // in the row
+  uint slice;
+  uint row;
   bool has_row;  // spare threads stay for the shuffles
+  Items<float> sums[COLUMN_SUMS > 0 ? COLUMN_SUMS : 1];
 
-  METAL_FUNC Walk(uint2 lane_and_row, constant Access* accesses, constant LoopParams& params,
-                  threadgroup float* scratch) thread {
+  METAL_FUNC Walk(uint2 lane_and_slice, constant LoopParams& params) thread {
     loop = &params;
-    exchange = scratch;
-    lane = lane_and_row.x;
-    has_row = lane_and_row.y < params.rows;
-    share.enter_row(min(lane_and_row.y, params.rows - 1), accesses, params);
+    lane = lane_and_slice.x;
+    slice = lane_and_slice.y;
+  }
+
+  // `scratch` has two halves, which rows use in turn to save a barrier between them.
+  METAL_FUNC void run(thread const Program& program, threadgroup float* scratch) thread {
+    const uint slices = COLUMN_SUMS > 0 ? loop->slices.value : loop->rows;
+    uint turn = 0;
+    do {
+      row = turn * slices + slice;
+      has_row = slice < slices && row < loop->rows;
+      exchange = scratch + turn % 2 * EXCHANGED;
+      share.enter_row(min(row, loop->rows - 1), program.params->accesses, *loop);
+      program.run(*this);
+    } while (COLUMN_SUMS > 0 && ++turn * slices < loop->rows);
   }
 
   METAL_FUNC uint rounds() const thread {
@@ -74,6 +90,23 @@ struct Walk {
     return value;
   }
 
+  // The sums of a row that is HELD stay in registers until the slice's last row. Others are in
+  // memory. The access's limit is the stride of its slices.
+  METAL_FUNC void add_to_columns(thread const Items<float>& terms, int which, device float* buffer,
+                                 int access) thread {
+    device float* own = buffer + slice * share.accesses[access].limit;
+    const bool is_first = row == slice;
+    UNROLL
+    for (int i = 0; i < Own::OWN_ITEMS; ++i) {
+      const bool is_in_memory = !HELD && !is_first && share.is_there[i / WIDTH];
+      const float before = is_in_memory ? own[share.position(access, i)] : 0.0f;
+      sums[which].at[i] = terms.at[i] + (HELD && !is_first ? sums[which].at[i] : before);
+    }
+    if (!HELD || row + loop->slices.value >= loop->rows) {
+      share.write(sums[which], own, access);
+    }
+  }
+
   template <typename Value, typename T>
   METAL_FUNC void write_once(Value value, device T* buffer, int access) const thread {
     if (lane == 0 && has_row) {
@@ -85,18 +118,18 @@ struct Walk {
 KERNEL(THREADS)
 void KERNEL_NAME(PROGRAM_BUFFERS, constant LoopParams& loop,
                  uint index [[thread_position_in_grid]]) {
-  threadgroup float exchange[REDUCTIONS * SIMDGROUPS];
+  threadgroup float scratch[(COLUMN_SUMS > 0 ? 2 : 1) * EXCHANGED];
 
-  const uint2 lane_and_row = split(index, loop.lanes);
+  const uint2 lane_and_slice = split(index, loop.lanes);
   const Program program = {PROGRAM_OPERANDS};
   if (loop.in_vec4 && loop.rounds == 1) {
-    Walk<4, true> walk(lane_and_row, program_params.accesses, loop, exchange);
-    program.run(walk);
+    Walk<4, true> walk(lane_and_slice, loop);
+    walk.run(program, scratch);
   } else if (loop.in_vec4) {
-    Walk<4, false> walk(lane_and_row, program_params.accesses, loop, exchange);
-    program.run(walk);
+    Walk<4, false> walk(lane_and_slice, loop);
+    walk.run(program, scratch);
   } else {
-    Walk<1, false> walk(lane_and_row, program_params.accesses, loop, exchange);
-    program.run(walk);
+    Walk<1, false> walk(lane_and_slice, loop);
+    walk.run(program, scratch);
   }
 }

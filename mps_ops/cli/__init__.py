@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import mps_ops
-from mps_ops.cli import bench, demo, doctor, tune
+from mps_ops.cli import bench, demo, doctor, generate, tune
 from mps_ops.cli.machine import CannotRun
 
 
@@ -16,7 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"mps_ops {mps_ops.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for name, module in {"demo": demo, "doctor": doctor, "tune": tune, "bench": bench}.items():
+    for module in generate, demo, doctor, tune, bench:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

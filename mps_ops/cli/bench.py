@@ -11,7 +11,6 @@ from tqdm import tqdm
 from mps_ops.cli import bench_models, shapes
 from mps_ops.cli.machine import CannotRun, open_device, versions
 from mps_ops.tuning.comparison import Row, compare
-from mps_ops.tuning.models import MODELS, plain_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,18 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many of the candidates to time, or 'all' (default: 3)",
     )
-    parser.add_argument(
-        "--model",
-        type=_model_name,
-        choices=MODELS,
-        help="time a whole model as stock, converted and compiled, in place of layers",
-    )
+    bench_models.add_argument(parser, "time a whole model, in place of layers")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf too")
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.model:
+    if bench_models.is_asked_for(options):
         return bench_models.run(options)
     if options.chart:
         _require_drawable(options.chart)
@@ -61,10 +55,6 @@ def run(options: argparse.Namespace) -> int:
 
         draw(rows, device.describe(), options.chart)
     return status or int(any(row.fault and row.library == "mps_ops" for row in rows))
-
-
-def _model_name(text: str) -> str:
-    return next((name for name in MODELS if plain_name(name) == plain_name(text)), text)
 
 
 def _count(text: str) -> int | None:

@@ -8,9 +8,13 @@ from typing import Any
 from tqdm import tqdm
 
 from mps_ops.cli.machine import CannotRun, open_device, versions
+from mps_ops.codegen.assembly import METAL_TYPES
+from mps_ops.families.gemm.configs import GemmConfig
+from mps_ops.registry import measurements
 from mps_ops.registry.family import KERNEL_SETS
 from mps_ops.runtime import kernels, settings
 from mps_ops.runtime.device import Device
+from mps_ops.tuning import survey
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +26,7 @@ def run(options: argparse.Namespace) -> int:
         "versions": versions(),
         "device": None,
         "families": [],
+        "tuned": [],
         "problem": None,
     }
     if not options.json:
@@ -33,8 +38,11 @@ def run(options: argparse.Namespace) -> int:
             raise
         report["problem"] = str(error)
     else:
+        report["tuned"] = tuned = _tuned_dtypes(device)
         if not options.json:
             _print_rows({"GPU": device.describe(), "cache": str(settings.cache_folder())})
+            lack = "no, so large products stay on stock: run `mps-ops tune`"
+            _print_rows({"tuned": f"for {', '.join(tuned)}" if tuned else lack})
         report.update(device=asdict(device), families=_check_families(device))
 
     faults = [check["fault"] for family in report["families"] for check in family["checks"]]
@@ -49,6 +57,17 @@ def run(options: argparse.Namespace) -> int:
             "" if report["ok"] else advice,
         )
     return 0 if report["ok"] else 1
+
+
+def _tuned_dtypes(device: Device) -> list[str]:
+    """Returns those for which `mps-ops tune` has been run to its end."""
+    if GemmConfig.unsupported_reason(device):
+        return []
+    return [
+        str(dtype).removeprefix("torch.")
+        for dtype in METAL_TYPES
+        if all(measurements.find(problem, device) for problem in survey.problems([dtype], device))
+    ]
 
 
 def _check_families(device: Device) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Parses the layers that `tune` and `bench` are asked about."""
 
 import argparse
+import itertools
 import re
 import sys
 from collections.abc import Sequence
@@ -24,14 +25,14 @@ _DTYPE_ALIASES = {
 _MAX_SIMULATED_FLOPS = 1e7
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, default: str = "all reference shapes") -> None:
     parser.add_argument(
         "shapes",
         nargs="*",
         type=_parse,
         metavar="LAYER",
         help=f"a shape such as {_examples()}; or a model's reference shapes, such as resnet50 "
-        "(default: all reference shapes)",
+        f"(default: {default})",
     )
     parser.add_argument(
         "--dtype",
@@ -60,8 +61,12 @@ def problems(options: argparse.Namespace, device: Device) -> list[tuple[str, Pro
         for shape in group
         if not device.simulated or len(group) == 1 or shape.flops < _MAX_SIMULATED_FLOPS
     ]
-    dtypes = [_DTYPES[name] for name in dict.fromkeys(options.dtype or _DTYPES)]
-    return [(shape.label, _problem(shape, dtype, device)) for shape in shapes for dtype in dtypes]
+    cases = itertools.product(shapes, dtypes(options))
+    return [(shape.label, _problem(shape, dtype, device)) for shape, dtype in cases]
+
+
+def dtypes(options: argparse.Namespace) -> list[torch.dtype]:
+    return [_DTYPES[name] for name in dict.fromkeys(options.dtype or _DTYPES)]
 
 
 def _problem(shape: BenchmarkShape, dtype: torch.dtype, device: Device) -> Problem:
@@ -70,7 +75,9 @@ def _problem(shape: BenchmarkShape, dtype: torch.dtype, device: Device) -> Probl
         raise CannotRun(f"{label} needs a tensor of {largest} elements, which is too large.")
     layout = torch.channels_last if shape.channels_last else torch.contiguous_format
     tensors = (torch.empty(size, dtype=dtype, device="meta") for size in shape.tensor_shapes)
-    arguments = *(tensor.to(memory_format=layout) for tensor in tensors), *shape.other_arguments
+    others = shape.other_arguments
+    others = others(dtype) if callable(others) else others
+    arguments = *(tensor.to(memory_format=layout) for tensor in tensors), *others
     try:
         return read_problem(shape.operator, *arguments)
     except Unsupported as reason:

@@ -22,6 +22,11 @@ def fill(file: str, struct: str, **fields: object) -> ctypes.Structure:
     return layout(**fields)
 
 
+def bits_of(value: float) -> int:
+    """Returns a float32 as the uint that a kernel reads back with as_type."""
+    return ctypes.c_uint32.from_buffer(ctypes.c_float(value)).value
+
+
 def divisor(value: int) -> tuple[int, int, int]:
     """Returns the fields of Divisor in kernels/divisor.h, by Granlund and Montgomery's method."""
     by = max(value, 1)  # Nothing is divided by the size of an empty axis.

@@ -7,7 +7,8 @@ import torch
 
 from mps_ops.codegen.operations import OPERATIONS, REDUCTIONS
 
-ACCESSING = "load", "guard", "position", "shift", "gather"  # the leaves whose detail is an access
+# The detail of each of these is an access.
+ACCESSING = "load", "guard", "position", "shift", "move", "gather"
 
 
 class Spread(enum.Enum):
@@ -33,7 +34,9 @@ class Instruction(NamedTuple):
     position     gives the offset of access `detail`
     scalar       gives the run-time scalar number `detail`
     shift        gives its argument, clamped to [0, limit] of access `detail`, times its offset
+    move         does the same for a store, but gives -1 for an argument outside that range
     gather       reads access `detail`, moved by its argument, which is a shift
+    column_sum   sums its argument over one slice of the rows, in a loop that reduces along them
     literal      gives the constant that `detail` spells
     accumulator  gives the result of the matmul or convolution, in an epilogue
     """
@@ -68,6 +71,10 @@ class Program(NamedTuple):
     @property
     def reductions(self) -> list[int]:
         return [index for index, op in enumerate(self.ops) if op in REDUCTIONS]
+
+    @property
+    def column_sums(self) -> list[int]:
+        return [index for index, op in enumerate(self.ops) if op == "column_sum"]
 
     @property
     def computed(self) -> list[str]:

@@ -97,6 +97,12 @@ def _expression(instruction: Instruction, arguments: Iterable[str]) -> str:
         place = next(iter(arguments))
         last, stride = (f"long(params->accesses[{detail}].{f})" for f in ("limit", "start"))
         return f"({place} < 0 ? long(0) : {place} > {last} ? {last} : {place}) * {stride}"
+    if op == "move":
+        place, access = next(iter(arguments)), f"params->accesses[{detail}]"
+        narrow = f"({place} >> 31 != 0 ? ~0u : uint({place}))"
+        return f"{narrow} <= {access}.limit ? {place} * long({access}.start) : long(-1)"
+    if op == "column_sum":
+        return next(iter(arguments))
     if op != "literal":
         return OPERATIONS[op].metal.format(*arguments)
     value = float(detail)
@@ -129,7 +135,7 @@ def _loop_invariants(program: Program) -> set[int]:
     """Returns the instructions that have one value for all of a thread's elements."""
     found: set[int] = set()
     for index, (op, _, arguments, detail) in enumerate(program.instructions):
-        is_invariant = found.issuperset(arguments)
+        is_invariant = found.issuperset(arguments) and op != "column_sum"
         if op in ("load", "guard", "position", "gather"):
             is_invariant &= program.accesses[int(detail)].spread is Spread.NONE
         if is_invariant or op in REDUCTIONS:
@@ -225,7 +231,11 @@ class _LoopBody:
         body += (f"walk.add(r{r}, out{term});" for r, term in zip(reductions, terms, strict=True))
         for access, index, _ in fixed:
             buffer = _buffer(self._program, access)
-            body.append(f"walk.share.write(out{index}, {buffer}, {access});")
+            if index in (summed := self._program.column_sums):
+                which = summed.index(index)
+                body.append(f"walk.add_to_columns(out{index}, {which}, {buffer}, {access});")
+            else:
+                body.append(f"walk.share.write(out{index}, {buffer}, {access});")
         if self._walk != "pointwise":
             head = "for (uint round = 0; round < walk.rounds(); ++round)"
             body = _block(head, ["walk.seek(round);", *body])
@@ -264,7 +274,9 @@ class _LoopBody:
         element = STORED_AS[self._program.buffers[self._program.accesses[access].buffer or 0]]
         piece = "i * Where::Own::PIECES / Where::Own::OWN_ITEMS"
         assignment = f"{self._shifted(access, shift)} = {element}({self._name(index)});"
-        return _block(f"if (walk.share.is_there[{piece}])", [assignment])
+        return _block(
+            f"if (walk.share.is_there[{piece}] && {self._name(shift)} >= 0)", [assignment]
+        )
 
     def _name(self, index: int) -> str:
         op = self._code[index].op

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mps_ops.compiler.ir import aten, autodiff, layouts, memory, nodes
+from mps_ops.compiler.ir import aten, autodiff, composites, layouts, memory, nodes
 from mps_ops.compiler.ir.nodes import Input, Node
+from mps_ops.compiler.ir.split_reductions import statistics_to_keep
 from mps_ops.compiler.scheduling.schedule import Schedule
 from mps_ops.runtime import private_torch, stock_kernels, tracing
 from mps_ops.runtime.bounded import Bounded
@@ -17,6 +18,7 @@ from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.thunks import Site, Slot, Thunks, Values, getter
 
 _BACKWARD_VARIANTS = 16  # by the layouts of the incoming gradients
+_UNDER_VMAP = "its backward is under vmap"
 
 Numbers = tuple[object, object]  # a call's floats and its run-time ints, as arguments of a thunk
 
@@ -81,7 +83,7 @@ class Compiled:
         tensors: Sequence[Tensor],
         floats: Sequence[float] = (),
         ints: Sequence[int] = (),
-        why: str = "its backward is under vmap",
+        why: str = _UNDER_VMAP,
     ) -> list[Tensor]:
         tracing.report_fallback("fuse", why)
         known: dict[Node, Tensor] = dict(zip(self.inputs, tensors, strict=True))
@@ -137,9 +139,10 @@ class _Training:
         kept_by_value = _by_value(self._worth_keeping(roots))
         available = {*inputs, *kept_by_value}
         seeds: dict[Node, Node] = {root: Input.like(root) for root in roots if root in self.live}
-        backward = nodes.ancestry(
-            filter(None, autodiff.gradients(seeds, self.wanted)), available.__contains__
-        )
+        first_order = filter(None, autodiff.gradients(seeds, self.wanted))
+        # Only a second derivative reads these.
+        operands = (x for call in self.live if composites.is_call(call) for x in call.sources)
+        backward = nodes.ancestry([*first_order, *operands], available.__contains__)
         needed = (node for node in backward if node in available)
         self._stand_ins = {node: kept_by_value.get(node, node) for node in needed}
         self._originals = list(dict.fromkeys(self._stand_ins.values()))
@@ -171,17 +174,19 @@ class _Training:
     def _safe_to_save(self, node: Node) -> Node:
         compiled = self._compiled
         is_exposed = node in compiled.inputs or node in compiled.results
-        is_safe = compiled.pinned is None or not is_exposed or node in compiled.pinned
-        return node if is_safe else nodes.copy(node)
+        is_pinned = node in (compiled.inputs if compiled.pinned is None else compiled.pinned)
+        return nodes.copy(node) if is_exposed and not is_pinned else node
 
     def _worth_keeping(self, roots: list[Node]) -> list[Node]:
         """Leaves out a plain result, which its receiver may well change in place."""
-        if not self._compiled.save_matmuls:
-            return []
-        graph = nodes.ancestry(roots)
-        calls: list[Node] = [x for x in graph if isinstance(x, nodes.KernelCall | nodes.Output)]
-        stored = self._compiled.schedule.stored if calls else []
-        return calls + [node for node in stored if node not in roots]
+        saves_all = self._compiled.save_matmuls
+        graph, kept = nodes.ancestry(roots), list[Node]()
+        for node in graph:
+            if isinstance(node, nodes.KernelCall) and (saves_all or node.primitive.saves_results):
+                kept += node, *node.outputs
+        stored = self._compiled.schedule.stored if kept and saves_all else []
+        stored = [*stored, *statistics_to_keep(graph, self.wanted)]
+        return kept + [node for node in stored if node not in roots]
 
     def add_to(self, thunks: Thunks, tensors: Sequence[Slot], numbers: Numbers) -> list[Slot]:
         inputs = list(tensors)
@@ -216,10 +221,12 @@ class _Training:
                 given[index] = thunks.call(_laid_out, given[index], node)
         present = [slot for slot, x in zip(given, values[2:], strict=True) if x is not None]
         compiled, places = self._differentiate(values[2 + len(self.saved) :])
-        if is_mapped:
-            found = thunks.call_many(len(places), compiled.on_aten, present, floats, ints)
-        else:
+        try:
+            if is_mapped:
+                raise nodes.Unfusable(_UNDER_VMAP)
             found = compiled.add_to(thunks, present, (floats, ints), needs)
+        except nodes.Unfusable as why:
+            found = thunks.call_many(len(places), compiled.on_aten, present, floats, ints, str(why))
         by_place = dict(zip(places, found, strict=True))
         return thunks.finish([by_place.get(place) for place in range(len(self._compiled.inputs))])
 

@@ -37,12 +37,14 @@ def require_alike(label: str, **operands: Operand | None) -> None:
         )
 
 
-def require_broadcast(label: str, name: str, addend: Operand | None, shape: Sequence[int]) -> None:
+def require_broadcast(
+    label: str, name: str, addend: Operand | None, shape: Sequence[int], whose: str = "the output's"
+) -> None:
     if addend is None:
         return
     pairs = zip(reversed(addend.shape), reversed(shape), strict=False)
     if len(addend.shape) > len(shape) or any(size != 1 and size != goal for size, goal in pairs):
         raise RuntimeError(
-            f"{label}: {name} of shape {tuple(addend.shape)} does not broadcast to the "
-            f"output's shape {tuple(shape)}"
+            f"{label}: {name} of shape {tuple(addend.shape)} does not broadcast to "
+            f"{whose} shape {tuple(shape)}"
         )

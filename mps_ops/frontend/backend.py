@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from mps_ops.codegen.operations import STORED_AS
 from mps_ops.compiler.ir.nodes import Unfusable, float_node
 from mps_ops.compiler.lowering import Lowering, is_on_python_values
 from mps_ops.compiler.lowering.rules import RULES, Options
@@ -24,6 +25,7 @@ from mps_ops.runtime import private_torch, settings
 from mps_ops.runtime.causes import Cause
 
 _PURE_MODULES = ("_operator", "operator", "math", "builtins")
+_LONGEST_CONSTANT = 2**16
 
 
 def compile_graph(
@@ -37,11 +39,11 @@ def compile_graph(
     if not any(map(is_ours, leaves(Tensor, list(examples.values())))):
         return module.forward
     refs = dict(zip(graph, examples, strict=True))
-    calls = [
-        _call_of(module, node, refs, examples)
-        for node in graph
-        if node.op not in ("placeholder", "output")
-    ]
+    working = [node for node in graph if node.op not in ("placeholder", "output")]
+    made = leaves(Tensor, [examples[refs[node]] for node in working])
+    records = any(tensor.requires_grad for tensor in made)
+    calls = [_call_of(module, node, refs, examples, records) for node in working]
+    calls, constants = _with_constant_ranges(calls, examples)
     calls = dynamic_sizes.adapted(list(_with_transforms_on_aten(calls)), graph, examples)
     results = mapped(fx.Node, refs.__getitem__, graph[-1].args[0])
     options = Options(
@@ -54,17 +56,42 @@ def compile_graph(
         results = bhwc.replaced(results, copies)
 
     inputs = [refs[node] for node in graph if node.op == "placeholder"]
-    script = Script(inputs, calls, [results], options)
+    script = Script([*inputs, *constants], calls, [results], options)
     left = ", ".join(sorted({call.name for call in script.aten_calls})) or "nothing"
     settings.debug(
         settings.LAUNCHES, f"compiled a graph of {len(calls)} calls, leaving to stock: {left}"
     )
 
-    return lambda *values: script.run(values)[0]
+    fixed = tuple(constants.values())
+    return lambda *values: script.run(values + fixed)[0]
+
+
+def _with_constant_ranges(
+    calls: Sequence[Call], examples: dict[Ref, Any]
+) -> tuple[list[Call], dict[Ref, Tensor]]:
+    """Makes each short arange once, so that the positions of a cache cost no launch."""
+    changed, constants, refs = [], {}, dict[str, Ref]()
+    for call in calls:
+        example = examples[call.result]
+        is_fixed = call.function is torch.arange and not call.reads and is_ours(example)
+        is_plain = is_fixed and example.dtype in STORED_AS and not example.requires_grad
+        if is_plain and example.numel() <= _LONGEST_CONSTANT:
+            kwargs = {**call.kwargs, "device": example.device, "dtype": example.dtype}
+            ref = refs.setdefault(repr((call.args, kwargs)), Ref(len(examples)))
+            if ref not in constants:
+                with torch.inference_mode(False):
+                    constants[ref], examples[ref] = torch.arange(*call.args, **kwargs), example
+            call = Call(Tensor.clone, (ref,), {}, call.result, Role.FUSABLE)
+        changed.append(call)
+    return changed, constants
 
 
 def _call_of(
-    module: fx.GraphModule, node: fx.Node, refs: dict[fx.Node, Ref], examples: dict[Ref, Any]
+    module: fx.GraphModule,
+    node: fx.Node,
+    refs: dict[fx.Node, Ref],
+    examples: dict[Ref, Any],
+    records: bool,
 ) -> Call:
     args, kwargs = mapped(fx.Node, refs.__getitem__, (node.args, node.kwargs))
     function: Any = node.target
@@ -81,7 +108,7 @@ def _call_of(
         function = module.get_submodule(function)
     elif node.op == "call_method":
         function = _method(function, examples[args[0]] if isinstance(args[0], Ref) else args[0])
-    return _with_role(Call(function, args, kwargs, refs[node]), examples)
+    return _with_role(Call(function, args, kwargs, refs[node]), examples, records)
 
 
 def _with_transforms_on_aten(calls: Iterable[Call]) -> Iterator[Call]:
@@ -98,8 +125,8 @@ def _method(name: str, receiver: Any) -> Callable[..., Any]:
     return lambda receiver, *args, **kwargs: getattr(receiver, name)(*args, **kwargs)
 
 
-def _with_role(call: Call, examples: dict[Ref, object]) -> Call:
-    """Decides who runs the call. Only a crash is a fallback: attention, say, was never ours."""
+def _with_role(call: Call, examples: dict[Ref, object], records: bool) -> Call:
+    """Decides who runs the call. Only a crash is a fallback: dropout, say, was never ours."""
     arguments = mapped(Ref, examples.__getitem__, (call.args, call.kwargs))
     tensors = leaves(Tensor, arguments)
     if is_on_python_values(call.function, arguments[0], tensors):
@@ -114,7 +141,7 @@ def _with_role(call: Call, examples: dict[Ref, object]) -> Call:
             stand_ins = mapped(
                 (Tensor, torch.SymInt, torch.SymBool, torch.SymFloat), _stand_in, arguments
             )
-            Lowering(Options(), autocast).call(call.function, *stand_ins)
+            Lowering(Options(), autocast, records).call(call.function, *stand_ins)
         except Unfusable as declined:
             reason = str(declined) if declined.cause is Cause.INTERNAL_ERROR else None
             call = call._replace(reason=reason, cause=declined.cause)

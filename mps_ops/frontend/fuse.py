@@ -32,8 +32,12 @@ def fuse(function: Fusable) -> Fusable:
         return cast(Fusable, twin)
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"fuse takes a function or a torch.nn.Module, not {function!r}")
+    return fuse_function(function, Options())
+
+
+def fuse_function(function: Fusable, options: Options) -> Fusable:
     label = getattr(function, "__name__", "fuse")
-    recordings = Recordings(label, Options())
+    recordings = Recordings(label, options)
     # A fused method keeps recordings for each module. Their guards keep no module alive.
     by_module = WeakIdKeyDictionary()
 
@@ -44,7 +48,7 @@ def fuse(function: Fusable) -> Fusable:
         if not args or not isinstance(args[0], torch.nn.Module):
             return recordings.call((function,), args, kwargs)
         if (own := by_module.get(args[0])) is None:
-            own = by_module[args[0]] = Recordings(label, Options())
+            own = by_module[args[0]] = Recordings(label, options)
         return own.call((function, args[0]), args[1:], kwargs)
 
     return cast(Fusable, fused)
@@ -82,19 +86,21 @@ def _new_class(original: type[torch.nn.Module], is_converted: bool) -> type[torc
     def reduce(self: torch.nn.Module, protocol: int) -> tuple[object, ...]:
         return new_fused_module, (original, is_converted), self.__getstate__()
 
-    names: dict[str, object] = {
-        "__module__": original.__module__,
-        "__qualname__": original.__qualname__,
-        "__doc__": original.__doc__,
-    }
+    members: dict[str, object] = {"forward": forward, "__reduce_ex__": reduce}
     if becomes := getattr(original, "cls_to_become", None):  # a lazy module, at its first call
-        names["cls_to_become"] = fused_class(becomes, is_converted=is_converted)
+        members["cls_to_become"] = fused_class(becomes, is_converted=is_converted)
+    return namesake(original, members)
+
+
+def namesake(original: type[torch.nn.Module], members: dict[str, object]) -> type[torch.nn.Module]:
+    """Returns a subclass that goes by its original's name, and that `revert` knows."""
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     metaclass: type = type(original)
     made = types.new_class(
         original.__name__,
         (original,),
         {"metaclass": _forwarding_metaclass(metaclass)},
-        exec_body=lambda body: body.update(names, forward=forward, __reduce_ex__=reduce),
+        exec_body=lambda body: body.update(names | members),
     )
     ORIGINAL_CLASSES[made] = original
     return made

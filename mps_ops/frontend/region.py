@@ -148,6 +148,8 @@ class Region:
         results = mapped(
             Node, lowering.memory.as_output, [known[ref.slot] for ref in self._outputs]
         )
+        final = lowering.rewritten(leaves(Node, results))
+        results = mapped(Node, final, results)
         outputs = leaves(Node, results)
         if not tensors or any(isinstance(node.base, Scalar) for node in outputs):
             raise Unfusable("a result is on the CPU")
@@ -156,9 +158,9 @@ class Region:
         compiled = Compiled(
             [known[place] for place in tensors],
             outputs,
-            lowering.memory.updated_inputs,
+            {target: final(value) for target, value in lowering.memory.updated_inputs.items()},
             save_matmuls=self._options.save_matmuls,
-            pinned=_pinned(lowered, wanted) if self._options.save_matmuls else None,
+            pinned={*map(final, _pinned(lowered, wanted))} if self._options.save_matmuls else None,
         )
         thunks = Thunks(len(values))
         given = thunks.arguments

@@ -12,6 +12,11 @@ from mps_ops.compiler.ir.nodes import Node
 from mps_ops.runtime.tensor_meta import dense_strides
 
 _UNARY = {"gelu", "silu", "pow", "__pow__", "square"}
+_WITH_INDICES = {
+    "embedding": slice(1),
+    "cross_entropy": slice(1, 3),
+    "linear_cross_entropy": slice(5),
+}
 # The value is the weight's index among the arguments.
 _NORMS = {"layer_norm": 2, "group_norm": 2, "rms_norm": 2, "batch_norm": 3}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv_transpose2d", "_conv_forward", "_conv_transposed"}
@@ -28,10 +33,15 @@ def saved_by_eager(
 ) -> list[Node]:
     """Returns the arguments that autograd saves. `live` holds the nodes that require grad."""
     found = []
+    if name == "quantized_linear":  # the packed weight's parts, whatever their dtypes
+        return [node for node in (*args[1:4], *args[10:]) if isinstance(node, Node)]
+    if name in _WITH_INDICES:
+        return [node for node in args[_WITH_INDICES[name]] if isinstance(node, Node)]
     if name in _UNARY:
         found = [args[0]]
     elif name in _NORMS:
-        found = [*args[:1], *args[_NORMS[name] : _NORMS[name] + 1]]
+        # Eager code does not save the bias, but whatever changes that changes the weight too.
+        found = [*args[:1], *args[_NORMS[name] : _NORMS[name] + 2]]
     elif name in _CONVOLUTIONS:
         found = list(args[:2])
     elif name in _PRODUCTS and len(factors := args[_PRODUCTS[name] :][:2]) == 2:

@@ -10,8 +10,27 @@ from mps_ops.nn.modules import (
     Linear,
     RMSNorm,
 )
+from mps_ops.nn.quantized import (
+    QuantizedEmbedding,
+    QuantizedLinear,
+    TransposedLinear,
+    new_quantized_module,
+)
 
-__all__ = ["Conv1d", "Conv2d", "ConvTranspose2d", "GroupNorm", "LayerNorm", "Linear", "RMSNorm"]
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
+    "GroupNorm",
+    "LayerNorm",
+    "Linear",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
+    "RMSNorm",
+]
 
-_new_fused_module = new_fused_module  # Pickled models refer to this name.
-del new_fused_module
+# Pickled models refer to these names.
+_new_fused_module = new_fused_module
+_new_quantized_module = new_quantized_module
+_TransposedLinear = TransposedLinear
+del new_fused_module, new_quantized_module, TransposedLinear

@@ -4,8 +4,7 @@ Parameters, tied weights, hooks, state_dict keys and optimizers all stay as they
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable
 
 import torch
 from torch.nn.utils import parametrize
@@ -13,10 +12,8 @@ from torch.nn.utils import parametrize
 from mps_ops.frontend.fuse import ORIGINAL_CLASSES, fused_class, recordings_attribute
 from mps_ops.nn import eligibility, weight_layout
 from mps_ops.nn.modules import REPLACEMENTS
+from mps_ops.nn.selection import Model, Skip, root_of, skipped_modules
 from mps_ops.runtime import settings
-
-Model = TypeVar("Model")  # a module, or a pipeline with modules among its `components`
-Skip = str | type[torch.nn.Module]
 
 
 def convert(
@@ -27,8 +24,8 @@ def convert(
     `skip` takes module types, and module names or their suffixes. Submodules are skipped too.
     `channels_last` moves the weights of 2-D convolutions to BHWC, and their outputs follow.
     """
-    root = _root_of("convert", model)
-    skipped = _skipped_modules(root, [skip] if isinstance(skip, str | type) else list(skip))
+    root = root_of("convert", model)
+    skipped = skipped_modules("convert", root, skip)
     changed: Counter[str] = Counter()
     left: Counter[str] = Counter()
     for name, module in root.named_modules():
@@ -72,11 +69,12 @@ def _listed(counts: Counter[str]) -> str:
 
 def revert(model: Model) -> Model:
     """Puts every converted module back on ATen, in place, and returns the model."""
-    root = _root_of("revert", model)
+    root = root_of("revert", model)
     originals = {ours: aten for aten, ours in REPLACEMENTS.items()} | ORIGINAL_CLASSES
     for module in root.modules():
         kind = type(module)
         if kind in originals:
+            getattr(module, "_mps_ops_revert", bool)()  # what else mps_ops.hf has changed
             module.__class__ = originals[kind]
         elif parametrize.is_parametrized(module) and kind.__bases__[0] in originals:
             kind.__bases__ = (originals[kind.__bases__[0]],)  # Only this module has that class.
@@ -85,37 +83,3 @@ def revert(model: Model) -> Model:
         weight_layout.move_back(module)
         vars(module).pop(recordings_attribute(is_converted=True), None)
     return model
-
-
-def _root_of(function: str, model: object) -> torch.nn.Module:
-    """Returns the model, or a new module that holds a diffusers pipeline's components."""
-    if isinstance(model, torch.nn.Module):
-        return model
-    components = getattr(model, "components", None)
-    if not isinstance(components, Mapping):
-        raise TypeError(
-            f"{function} takes a torch.nn.Module or a diffusers pipeline, "
-            f"not a {type(model).__name__}"
-        )
-    root = torch.nn.Module()
-    for name, component in components.items():
-        if isinstance(component, torch.nn.Module):
-            root.add_module(name, component)
-    return root
-
-
-def _skipped_modules(model: torch.nn.Module, skip: list[Skip]) -> set[int]:
-    named = dict(model.named_modules(remove_duplicate=False))
-    roots = []
-    for entry in skip:
-        if isinstance(entry, type):
-            roots += [module for module in named.values() if isinstance(module, entry)]
-        elif not isinstance(entry, str):
-            raise TypeError(f"convert: skip takes names and types, not {entry!r}")
-        elif entry in named:
-            roots.append(named[entry])
-        elif by_suffix := [module for name, module in named.items() if name.endswith(f".{entry}")]:
-            roots += by_suffix
-        else:
-            raise ValueError(f"convert: skip names {entry!r}, but the model has no such module")
-    return {id(module) for root in roots for module in root.modules()}

@@ -9,6 +9,7 @@ from torch import nn
 
 from mps_ops.frontend.fuse import ORIGINAL_CLASSES
 from mps_ops.nn.modules import REPLACEMENTS
+from mps_ops.nn.quantized import QuantizedLayer
 
 _MOST_MODULES = 24  # This counts the block itself. A ResNet's bottleneck has 19.
 _MOST_ARGUMENTS = 2  # This rules out attention, which also takes masks and caches.
@@ -28,7 +29,8 @@ _FUSABLE_LAYERS = (
 
 
 def is_converted(module: nn.Module) -> bool:
-    return type(module) in ORIGINAL_CLASSES or type(module) in REPLACEMENTS.values()
+    is_replaced = type(module) in REPLACEMENTS.values() or isinstance(module, QuantizedLayer)
+    return is_replaced or type(module) in ORIGINAL_CLASSES
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -59,7 +61,7 @@ def _is_torchs(module: nn.Module) -> bool:
 def layer_unsupported_reason(module: nn.Module) -> str | None:
     if type(module) not in REPLACEMENTS:
         return "it is a subclass"
-    return _own_unsupported_reason(module)
+    return own_unsupported_reason(module)
 
 
 def block_unsupported_reason(module: nn.Module, skipped: set[int]) -> str | None:
@@ -77,7 +79,7 @@ def block_unsupported_reason(module: nn.Module, skipped: set[int]) -> str | None
             return f"its {name} is in skip"
         if _is_torchs(member) and not isinstance(member, (*_FUSABLE_LAYERS, nn.ModuleList)):
             return f"it has a {name}, which we do not fuse"
-        if reason := _own_unsupported_reason(member):
+        if reason := own_unsupported_reason(member):
             return reason if member is module else f"it has a {name}, and {reason}"
     named = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     arguments = inspect.signature(module.forward).parameters.values()
@@ -86,7 +88,7 @@ def block_unsupported_reason(module: nn.Module, skipped: set[int]) -> str | None
     return None
 
 
-def _own_unsupported_reason(module: nn.Module) -> str | None:
+def own_unsupported_reason(module: nn.Module) -> str | None:
     if vars(module).keys() & {"forward", "_conv_forward"}:
         return "its forward has been replaced"
     for parameter in module.parameters(recurse=False):

@@ -15,16 +15,21 @@ from mps_ops.runtime import private_torch
 _cautious_linear = fast_call(layer_linear)
 
 
+def cautious_linear(input: Tensor, weight: Tensor, bias: Tensor | None, *sides: int) -> Tensor:
+    """Leaves a large product to stock until it has been measured."""
+    is_small = not heuristics.may_be_left_to_aten(min(sides))
+    if is_small or torch.compiler.is_exporting():  # An exported program needs public ops.
+        return functional.linear(input, weight, bias)
+    return _cautious_linear(input, weight, bias, None, "none")
+
+
 class Linear(torch.nn.Linear):
     """Runs torch.nn.Linear on our kernels."""
 
     __module__ = "mps_ops.nn"  # Pickles store this path, so it must not follow the file.
 
     def forward(self, input: Tensor) -> Tensor:
-        is_small = not heuristics.may_be_left_to_aten(min(self.in_features, self.out_features))
-        if is_small or torch.compiler.is_exporting():  # An exported program needs public ops.
-            return functional.linear(input, self.weight, self.bias)
-        return _cautious_linear(input, self.weight, self.bias, None, "none")
+        return cautious_linear(input, self.weight, self.bias, self.in_features, self.out_features)
 
 
 def _convolve(

@@ -1,7 +1,7 @@
 """Moves a layer's weight to channels-last for convert(channels_last=True), and back."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -54,8 +54,12 @@ def move_back(layer: torch.nn.Module) -> None:
 
 
 def _lay_out(weight: torch.Tensor, layout: torch.memory_format) -> None:
+    change_strides(weight, lambda data: data.clone(memory_format=layout))
+
+
+def change_strides(weight: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     with torch.inference_mode(weight.is_inference()):
-        weight.data = weight.data.clone(memory_format=layout)
+        weight.data = change(weight.data)
     _ever_moved[weight] = True
     _watch_optimizers()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from mps_ops.compiler.ir import layouts, shaping
 from mps_ops.compiler.ir.matmul import floats_alike
 from mps_ops.compiler.ir.memory import call_primitive
-from mps_ops.compiler.ir.nodes import KernelCall, Node, Primitive, stored_as
+from mps_ops.compiler.ir.nodes import KernelCall, Node, Primitive, is_plain_copy, stored_as
 from mps_ops.compiler.lowering.context import Context
 from mps_ops.compiler.lowering.matmuls import with_epilogue
 from mps_ops.compiler.lowering.rules import operator_checks
@@ -71,8 +71,11 @@ class Convolution(Primitive):
             derived = ConvArgs.on(
                 other, shape, known[other.source], known[other.other], spatial_axes
             )
+            model = known[operand]
+            if other is ConvPass.WEIGHT_GRAD and is_plain_copy(model):  # of an OIHW parameter
+                model = model.sources[0]
             derived = derived._replace(
-                channels_last=shaping.lies_channels_last(known[operand]),
+                channels_last=shaping.lies_channels_last(model),
                 prefer_aten_until_tuned=args.prefer_aten_until_tuned,
             )
             found.append(convolution(derived))

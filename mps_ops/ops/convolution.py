@@ -14,7 +14,7 @@ from mps_ops.families.conv.problem import ConvPass
 from mps_ops.families.conv.reference import reference
 from mps_ops.ops import conv_primitive
 from mps_ops.ops.gradients import Bilinear
-from mps_ops.ops.operator import LOWER_PRECISION, Operator
+from mps_ops.ops.operator import LOWER_PRECISION, Operator, channels_last_if
 from mps_ops.runtime import private_torch
 
 
@@ -40,12 +40,12 @@ def _register(
         schema=f"{signature} -> Tensor",
         label=LABELS[role],
         shapes=lambda *args: [read(*args).result_shape()],
-        channels_last=lambda *args: read(*args).result_is_channels_last(),
+        strides=channels_last_if(lambda *args: read(*args).result_is_channels_last()),
         reference=lambda *args: reference(read(*args))[0],
         planner=lambda plan, out, *args: plan_conv(plan, read(*args), out),
         autocast=LOWER_PRECISION,
         lower=_rule(read),
-        bilinear=Bilinear(
+        saving=Bilinear(
             lambda *args: _conv_for_training(*read(*args)[1:]),
             activation_at,
             lambda *args: signature.endswith(SCHEMA) and args[-1],
@@ -142,7 +142,7 @@ _conv_for_training = Operator(
     schema=f"_conv_for_training{SCHEMA} -> (Tensor, Tensor)",  # the output and the pre-activation
     label=LABELS[ConvPass.FORWARD],
     shapes=lambda *args: [_forward(*args).result_shape()] * 2,
-    channels_last=lambda *args: _forward(*args).result_is_channels_last(),
+    strides=channels_last_if(lambda *args: _forward(*args).result_is_channels_last()),
     reference=lambda *args: reference(_forward(*args)),
     planner=lambda plan, *args: plan_conv(plan, _forward(*args[2:]), *args[:2]),
 ).register()

@@ -35,6 +35,17 @@ class Bilinear:
     with_preactivation: Callable[..., tuple[Tensor, Tensor]] | None = None
     activation_at: int | None = None  # among the arguments
     prefers_aten_until_tuned: Callable[..., bool] = lambda *args: False  # it sees no tensor
+    # The positions of a packed weight's parts. They are saved, and neither cast nor differentiated.
+    frozen: frozenset[int] = frozenset()
+
+
+class KeptResults(NamedTuple):
+    """Describes an operator that lowers to one kernel call, whose results backward reads."""
+
+    with_further_results: Callable[..., tuple[Tensor, Tensor]]  # it takes the same arguments
+
+
+Saving = Bilinear | KeptResults | None
 
 
 class _Layout(tuple[Any, Any, torch.dtype]):
@@ -58,33 +69,39 @@ class _Call(NamedTuple):
     activation: str
     is_bilinear: bool
     prefer_aten_until_tuned: bool
+    keeps_results: bool = False
 
 
 _graphs: Bounded[object, Compiled] = Bounded(_GRAPHS_KEPT)
 
 
 class _Recorded(torch.autograd.Function):
-    """It returns a pre-activation too, if it keeps one, so that double backward passes through."""
+    """It returns whatever else it keeps too, so that double backward passes through that."""
 
     @staticmethod
-    def forward(
-        ctx: Any, op: private_torch.OpOverload, bilinear: Bilinear | None, *args: Any
-    ) -> Any:
+    def forward(ctx: Any, op: private_torch.OpOverload, saving: Saving, *args: Any) -> Any:
         # This is on the hot path, so it leaves to backward all that it can.
+        bilinear = saving if type(saving) is Bilinear else None
         arguments, saved, needs = [*args], [], ctx.needs_input_grad
         for position, value in enumerate(args):
             if isinstance(value, Tensor):
-                is_saved = not bilinear or (position < 2 and needs[3 - position])
+                is_saved = not bilinear or (
+                    needs[3 - position] if position < 2 else position in bilinear.frozen
+                )
                 saved.append(value if is_saved else None)
                 arguments[position] = _Layout((value.shape, value.stride(), value.dtype))
             elif type(value) is list:  # which the caller may change
                 arguments[position] = tuple(value)
-        ctx.call = op, bilinear, arguments
+        ctx.call = op, saving, arguments
         ctx.materialize_grads = False
 
         activation = args[bilinear.activation_at] if bilinear and bilinear.activation_at else "none"
         guard = private_torch.below_autograd()  # which acts for as long as it lives
         try:
+            if type(saving) is KeptResults:
+                results = saving.with_further_results(*args)
+                ctx.to_save = *results, *saved
+                return results
             if bilinear and bilinear.with_preactivation and activation not in _PIECEWISE_LINEAR:
                 results = bilinear.with_preactivation(*args)
                 ctx.to_save = results[1], *saved
@@ -100,8 +117,8 @@ class _Recorded(torch.autograd.Function):
     def backward(
         ctx: Any, grad: Tensor | None, direct: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
-        op, bilinear, arguments = ctx.call
-        call = _described(op, bilinear, arguments, ctx.needs_input_grad[2:])
+        op, saving, args = ctx.call
+        call = _described(op, saving, args, ctx.needs_input_grad[2:])
         found: list[Tensor | None] = [None] * len(call.arguments)
         if grad is not None or direct is not None:
             grads = _backward(call, [grad, direct, *ctx.saved_tensors])
@@ -113,20 +130,16 @@ class _Recorded(torch.autograd.Function):
 _apply = private_torch.bare_apply(_Recorded)
 
 
-def recorded(
-    op: private_torch.OpOverload, bilinear: Bilinear | None, args: Sequence[object]
-) -> Tensor:
+def recorded(op: private_torch.OpOverload, saving: Saving, args: Sequence[object]) -> Tensor:
     """Calls the operator, and records it for autograd."""
-    results = _apply(op, bilinear, *args)
+    results = _apply(op, saving, *args)
     return results[0] if type(results) is tuple else results  # type: ignore[no-any-return]
 
 
 def _described(
-    op: private_torch.OpOverload,
-    bilinear: Bilinear | None,
-    args: Sequence[Any],
-    needs: Sequence[bool],
+    op: private_torch.OpOverload, saving: Saving, args: Sequence[Any], needs: Sequence[bool]
 ) -> _Call:
+    bilinear = saving if type(saving) is Bilinear else None
     arguments, operands, activation = list(args), [], "none"
     for position, value in enumerate(args):
         if type(value) is _Layout:
@@ -135,7 +148,14 @@ def _described(
     if bilinear and bilinear.activation_at:
         activation, arguments[bilinear.activation_at] = args[bilinear.activation_at], "none"
     flags = bilinear is not None, bool(bilinear and bilinear.prefers_aten_until_tuned(*args))
-    return _Call(op.__name__, tuple(arguments), tuple(operands), activation, *flags)
+    return _Call(
+        op.__name__,
+        tuple(arguments),
+        tuple(operands),
+        activation,
+        *flags,
+        type(saving) is KeptResults,
+    )
 
 
 def _wanted(call: _Call) -> list[_Operand]:
@@ -143,7 +163,7 @@ def _wanted(call: _Call) -> list[_Operand]:
 
 
 def _backward(call: _Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    """Takes the gradients of both outputs, the point of the activation, and the saved operands."""
+    """Takes the gradients of both outputs, what was kept of those, and the saved operands."""
     present = [tensor for tensor in tensors if tensor is not None]
     if private_torch.is_mapped(present):
         return _compiled(call, tensors).on_aten(present)
@@ -172,22 +192,37 @@ def _compiled(call: _Call, tensors: Sequence[Tensor | None]) -> Compiled:
     if (compiled := _graphs.get(key)) is None:
         inputs = [None if tensor is None else Input.like(tensor) for tensor in tensors]
         present = [node for node in inputs if node is not None]
-        compiled = _graphs.put(key, Compiled(present, _gradients(call, *inputs)))
+        differentiate = _gradients_from_results if call.keeps_results else _gradients
+        compiled = _graphs.put(key, Compiled(present, differentiate(call, *inputs)))
     return compiled
+
+
+def _lowered(call: _Call, saved: Sequence[Node | None]) -> tuple[Any, list[Node]]:
+    """Returns the call's result, and the operands whose gradients are wanted."""
+    arguments, wanted = list(call.arguments), []
+    for (position, shape, strides, dtype, is_wanted), own in zip(call.operands, saved, strict=True):
+        arguments[position] = node = own or Input(tuple(shape), dtype, strides, ())
+        wanted += [node] * is_wanted
+    context = Context(Options(call.prefer_aten_until_tuned), autocast=None, records=True)
+    op = getattr(torch.ops.mps_ops, call.name.partition(".")[0])
+    return RULES[op](context, *arguments), wanted
+
+
+def _gradients_from_results(call: _Call, *tensors: Node | None) -> list[Node]:
+    result, wanted = _lowered(call, tensors[4:])
+    results = [result, *result.outputs]
+    seeds = {node: grad for node, grad in zip(results, tensors[:2], strict=True) if grad}
+    grads = as_gradients_of(wanted, list(filter(None, autodiff.gradients(seeds, wanted))))
+    kept = zip(results, filter(None, tensors[2:4]), strict=True)
+    copies = nodes.rebuilt(grads, {x: nodes.stored_as(own, strides=x.strides) for x, own in kept})
+    return [copies[grad] for grad in grads]
 
 
 def _gradients(
     call: _Call, grad: Node | None, direct: Node | None, point: Node | None, *saved: Node | None
 ) -> list[Node]:
     """`direct` is the gradient that reaches the pre-activation without the activation."""
-    arguments, wanted = list(call.arguments), []
-    for (position, shape, strides, dtype, is_wanted), own in zip(call.operands, saved, strict=True):
-        arguments[position] = node = own or Input(tuple(shape), dtype, strides, ())
-        wanted += [node] * is_wanted
-    context = Context(Options(call.prefer_aten_until_tuned), autocast=None)
-    op = getattr(torch.ops.mps_ops, call.name.partition(".")[0])
-    result = RULES[op](context, *arguments)
-
+    result, wanted = _lowered(call, saved)
     if grad and point:
         (grad,) = autodiff.gradients({FORMULAS[call.activation](point): grad}, [point])
     seed = grad + direct if grad and direct else grad or direct

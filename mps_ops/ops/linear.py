@@ -106,7 +106,7 @@ def _register(name: str, *, prefer_aten_until_tuned: bool) -> private_torch.OpOv
         ),
         autocast=LOWER_PRECISION,
         lower=_lower,
-        bilinear=Bilinear(_linear_for_training, 4, lambda *args: prefer_aten_until_tuned),
+        saving=Bilinear(_linear_for_training, 4, lambda *args: prefer_aten_until_tuned),
     ).register()
 
 

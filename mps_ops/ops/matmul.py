@@ -51,5 +51,5 @@ matmul = Operator(
     planner=lambda plan, *args: plan_gemm(plan, _as_gemm(*args)),
     autocast=LOWER_PRECISION,
     lower=matmuls.matmul,
-    bilinear=Bilinear(),
+    saving=Bilinear(),
 ).register()

@@ -12,7 +12,7 @@ from mps_ops.compiler.ir.nodes import Input, Node, float_node
 from mps_ops.compiler.lowering import norm_checks, norms
 from mps_ops.compiler.scheduling.schedule import Schedule
 from mps_ops.families.activations import ACTIVATIONS
-from mps_ops.ops.operator import Operator
+from mps_ops.ops.operator import Operator, channels_last_if
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.plan import Plan
 from mps_ops.runtime.tensor_meta import TensorMeta, is_channels_last
@@ -90,7 +90,7 @@ def _register(schema: str, read: Callable[..., Norm]) -> private_torch.OpOverloa
         schema=f"{schema} -> Tensor",
         label=name,
         shapes=lambda *args: [read(*args).shape()],
-        channels_last=lambda *args: read(*args).is_channels_last(),
+        strides=channels_last_if(lambda *args: read(*args).is_channels_last()),
         reference=lambda *args: read(*args).reference(),
         planner=lambda plan, out, *args: read(*args).plan(plan, out),
         autocast=name,

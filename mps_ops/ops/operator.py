@@ -1,7 +1,8 @@
 """Registers an operator with every part of torch's dispatcher."""
 
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.nn import Parameter
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.compiler.lowering.rules import lowers_operators
 from mps_ops.families.checks import Operand, require_metal_type
-from mps_ops.ops.gradients import Bilinear, recorded
+from mps_ops.ops.gradients import Bilinear, Saving, recorded
 from mps_ops.registry.selection import PLANNERS
 from mps_ops.runtime import dispatch, private_torch, stock_kernels, tracing
 from mps_ops.runtime.causes import Cause
@@ -47,13 +48,19 @@ class Operator:
     dtypes: Callable[..., Sequence[torch.dtype]] | None = None  # by default, the first tensor's
     # This takes (context, *arguments), with nodes for tensors. It serves fusion, and the gradient.
     lower: Callable[..., object] | None = None
-    bilinear: Bilinear | None = None
-    channels_last: Callable[..., bool] = lambda *args: False  # whether the results are
+    saving: Saving = None  # for backward, which otherwise works all out again from the arguments
+    # This takes (which result, its shape, *arguments). The real kernel, the fake and the fallback
+    # all follow it.
+    strides: Callable[..., tuple[int, ...]] = lambda index, shape, *args: dense_strides(shape)
 
     @functools.cached_property
     def mutates(self) -> list[int]:
         """Returns the positions of the arguments that the schema marks as `Tensor(a!)`."""
         return private_torch.written_arguments(self._op)
+
+    @property
+    def frozen(self) -> frozenset[int]:
+        return self.saving.frozen if isinstance(self.saving, Bilinear) else frozenset()
 
     @functools.cached_property
     def _op(self) -> private_torch.OpOverload:
@@ -153,23 +160,19 @@ class Operator:
         shapes = self.shapes(*args)
         dtypes = self.dtypes(*args) if self.dtypes else [_first_tensor(args).dtype] * len(shapes)
         return [
-            (shape, dtype, self._strides(shape, args))
-            for shape, dtype in zip(shapes, dtypes, strict=True)
+            (shape, dtype, self.strides(index, shape, *args))
+            for index, (shape, dtype) in enumerate(zip(shapes, dtypes, strict=True))
         ]
-
-    def _strides(self, shape: Sequence[int], args: Sequence[object]) -> tuple[int, ...]:
-        """Returns a result's strides, for the real kernel, the fake one and the fallback alike."""
-        return dense_strides(shape, len(shape) > 2 and self.channels_last(*args))
 
     def _dense_reference(self, *args: object) -> Results:
         """Runs the reference. Like the kernel's, each result is a tensor of its own and no view."""
         self._check_bounds(args)
         taken = list(args)
 
-        def laid_out(result: Tensor) -> Tensor:
+        def laid_out(index: int, result: Tensor) -> Tensor:
             if result.layout != torch.strided:
                 return result
-            strides = self._strides(result.shape, args)
+            strides = self.strides(index, result.shape, *args)
             is_shared = private_torch.is_view(result) or any(result is other for other in taken)
             taken.append(result)
             if is_shared or result.stride() != strides:
@@ -179,7 +182,9 @@ class Operator:
         results = self.reference(*args)
         if results is None:
             return None
-        return tuple(map(laid_out, results)) if isinstance(results, tuple) else laid_out(results)
+        if isinstance(results, tuple):
+            return tuple(itertools.starmap(laid_out, enumerate(results)))
+        return laid_out(0, results)
 
     def _aten_kernel(self, reason: str) -> Implementation:
         return lambda *args: self.fall_back(reason, *args)
@@ -210,7 +215,7 @@ class Operator:
             if torch.is_grad_enabled() and private_torch.any_requires_grad(*args):
                 if reason := self._why_no_gradient(args):
                     return self.fall_back(reason, *args)
-                return recorded(op, self.bilinear, args)
+                return recorded(op, self.saving, args)
             with private_torch.below_autograd():
                 return call(*args)
 
@@ -219,6 +224,8 @@ class Operator:
     def _why_no_gradient(self, args: Sequence[object]) -> str | None:
         if not self.lower or self.mutates or private_torch.result_count(self._op) != 1:
             return "we have no gradient for it"
+        if _any_requires_grad(args, self.frozen):
+            return "we have no gradient for a packed weight"
         for tensor in args:
             if isinstance(tensor, Tensor) and not (
                 tensor.is_mps and tensor.layout == torch.strided
@@ -229,12 +236,12 @@ class Operator:
 
     def _autocast_kernel(self, device: str, key: str) -> Implementation:
         without_autocast = private_torch.without_dispatch_key(key)
-        op, mutates, is_lowered = self._op, self.mutates, self.autocast == LOWER_PRECISION
+        op, is_lowered = self._op, self.autocast == LOWER_PRECISION
+        kept = {*self.mutates, *self.frozen}  # A write to a converted copy would be lost.
         allowed = {self._positions[name]: dtypes for name, dtypes in self.input_dtypes.items()}
 
         def cast(position: int, value: object) -> object:
-            # A write to a converted copy would be lost.
-            if not isinstance(value, Tensor) or value.device.type != device or position in mutates:
+            if not isinstance(value, Tensor) or value.device.type != device or position in kept:
                 return value
             dtype = torch.get_autocast_dtype(device) if is_lowered else torch.float32
             is_cast = value.dtype in METAL_TYPES and dtype in allowed.get(position, METAL_TYPES)
@@ -248,9 +255,15 @@ class Operator:
         return kernel
 
 
+def channels_last_if(test: Callable[..., bool]) -> Callable[..., tuple[int, ...]]:
+    """Returns an Operator's `strides`, given a test of its arguments."""
+    return lambda index, shape, *args: dense_strides(shape, len(shape) > 2 and test(*args))
+
+
 def fast_call(op: private_torch.OpOverload) -> Callable[..., Tensor]:
     """Returns a call that goes around our autograd kernel, which is in Python, wherever it can."""
-    bilinear = OPERATORS[op.name().partition("::")[2]].bilinear
+    operator = OPERATORS[op.name().partition("::")[2]]
+    saving, frozen = operator.saving, operator.frozen
 
     def with_grad_enabled(*args: Any) -> Any:
         wanted = False
@@ -265,12 +278,17 @@ def fast_call(op: private_torch.OpOverload) -> Callable[..., Tensor]:
         if (
             wanted
             and getattr(args[0], "dtype", None) in METAL_TYPES
+            and not (frozen and _any_requires_grad(args, frozen))
             and private_torch.is_plain_eager()
         ):
-            return recorded(op, bilinear, args)
+            return recorded(op, saving, args)
         return op(*args)
 
     return private_torch.fast_call(op, with_grad_enabled)
+
+
+def _any_requires_grad(args: Sequence[Any], positions: Iterable[int]) -> bool:
+    return private_torch.any_requires_grad(*map(args.__getitem__, positions))
 
 
 def _are_ints(value: object) -> bool:

@@ -52,6 +52,7 @@ LOOPS: list[SampleProgram] = [
     (lambda x, w, b: norms.group_norm(x, 4, w, b, 1e-5, "silu"), [_IMAGE, (32,), (32,)]),
     (lambda x: x - shaping.reduce("max", x, [1]) - shaping.reduce("min", x, [1]), [(8, 32)]),
     (_maths, [(8, 32), (8, 32)]),
+    (lambda x, w: norms.rms_norm(x, [32], w), [(40, 32), (32,)]),
 ]
 EPILOGUES: list[SampleProgram] = [
     (_gate, [(70, 32), (32, 40), (70, 40)]),

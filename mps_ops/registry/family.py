@@ -42,7 +42,7 @@ class BenchmarkShape(NamedTuple):
     largest_numel: int  # of its operands and results
     operator: str
     tensor_shapes: Sequence[Sequence[int]]  # of its first arguments
-    other_arguments: Sequence[object] = ()
+    other_arguments: Sequence[object] | Callable[[torch.dtype], Sequence[object]] = ()
     channels_last: bool = False
 
 
@@ -72,6 +72,7 @@ class KernelSet(NamedTuple):
         return list(dict.fromkeys(itertools.chain(self.samples(), *drawn)))
 
 
+Call = tuple[Any, ...]  # an operator's name, and its arguments on the meta device
 SomeProblem = TypeVar("SomeProblem", bound=Problem)
 SomeConfig = TypeVar("SomeConfig", bound=Config)
 
@@ -87,6 +88,8 @@ class Family(ABC, Generic[SomeProblem, SomeConfig]):
     # Each key is a name on the command line. The first group must hold all of the shapes.
     benchmark_shapes: ClassVar[Mapping[str, Sequence[BenchmarkShape]]] = {}
     shape_example: ClassVar[str] = ""
+    # This matches the words of a bucket that hardly decide who wins a large problem.
+    incidental: ClassVar[str] = ""
 
     @abstractmethod
     def rank(self, problem: SomeProblem, device: Device) -> Ranking: ...
@@ -104,6 +107,10 @@ class Family(ABC, Generic[SomeProblem, SomeConfig]):
         """Says why ATen may beat this config on a real GPU, if it may."""
         return None
 
+    def aten_may_be_wrong(self, problem: SomeProblem, device: Device) -> bool:
+        """Says whether it must stay with us, whatever was measured on problems like it."""
+        return False
+
     def override_mismatch(
         self, problem: SomeProblem, config: SomeConfig, device: Device
     ) -> str | None:
@@ -112,6 +119,10 @@ class Family(ABC, Generic[SomeProblem, SomeConfig]):
 
     def config_named(self, name: str, configs: Sequence[SomeConfig]) -> SomeConfig | None:
         return next((config for config in configs if str(config) == name), None)
+
+    def large_calls(self, dtype: torch.dtype, unit: int, scale: int) -> Iterator[Call]:
+        """Yields a call of each kind that is stock's until measured. A large side is 4 `unit`s."""
+        return iter(())
 
     def parse_shape(self, text: str) -> BenchmarkShape | None:
         """Returns None for another family's notation, and raises ValueError for a bad shape."""

@@ -54,7 +54,12 @@ def path() -> Path:
 
 
 def find(problem: Problem, device: Device) -> Measurement | None:
-    return _known(path()).get(_machine(problem, device), {}).get(family_of(problem).bucket(problem))
+    return all_like(problem, device).get(family_of(problem).bucket(problem))
+
+
+def all_like(problem: Problem, device: Device) -> Mapping[str, Measurement]:
+    """Returns this Mac's results for the problem's family, by bucket."""
+    return _known(path()).get(_machine(problem, device), {})
 
 
 def store(problem: Problem, device: Device, measurement: Measurement) -> None:

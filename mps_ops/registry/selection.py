@@ -5,12 +5,13 @@ from typing import cast
 
 import torch
 
-from mps_ops.registry import measurements, overrides
+from mps_ops.registry import measurements, neighbours, overrides
 from mps_ops.registry.family import Config, Problem, Ranking, SomeConfig, family_of
+from mps_ops.registry.measurements import ATEN, Measurement
 from mps_ops.runtime import private_torch, settings
 from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.device import Device, required_device
-from mps_ops.runtime.plan import Plan, Unsupported
+from mps_ops.runtime.plan import Plan, Unsupported, mapped
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 PLANNERS: dict[str, Callable[..., object]] = {}  # each operator adds its own, by its name
@@ -31,7 +32,7 @@ def candidates(op: str, *args: object, **kwargs: object) -> list[Config]:
         problem = read_problem(op, *args, **kwargs)
     except Unsupported:
         return []
-    return list(_rank(problem, required_device()).configs)
+    return list(_rank(problem, required_device())[0].configs)
 
 
 def read_problem(op: str, *args: object, **kwargs: object) -> Problem:
@@ -39,7 +40,7 @@ def read_problem(op: str, *args: object, **kwargs: object) -> Problem:
         known = [name for name in PLANNERS if not name.startswith("_")]
         raise ValueError(f"no operator {op!r} has configs; the operators are {known}")
     values = private_torch.bind_arguments(getattr(torch.ops.mps_ops, op).default, args, kwargs)
-    metas = (TensorMeta.of(value) if isinstance(value, torch.Tensor) else value for value in values)
+    metas = mapped(lambda x: TensorMeta.of(x) if isinstance(x, torch.Tensor) else x, tuple(values))
     try:
         PLANNERS[op](_Probe(required_device(), 0), *metas)
     except _Found as found:
@@ -60,7 +61,7 @@ def plan_with_best_config(
     for listener in tuple(LISTENERS):
         listener(problem)
     device, forced = plan.device, overrides.forced_config(plan.override_id)
-    configs, reason, rejections = _rank(problem, device)
+    (configs, reason, rejections), measured = _rank(problem, device)
     family = family_of(problem)
     if not isinstance(forced, family.config_type):
         forced = None
@@ -72,16 +73,22 @@ def plan_with_best_config(
         settings.debug(settings.CHOICES, _explain(problem, configs[0], reason, rejections))
     for config in configs:
         if forced is None and not settings.is_strict():
-            _yield_to_aten(problem, config, device, prefer_aten_until_tuned)
+            _yield_to_aten(problem, config, measured, device, prefer_aten_until_tuned)
         if try_config(cast(SomeConfig, config)):
             return
     raise Unsupported(f"no kernel is left for {problem}", Cause.SELF_TEST_FAILED)
 
 
-def _yield_to_aten(problem: Problem, config: Config, device: Device, until_tuned: bool) -> None:
+def _yield_to_aten(
+    problem: Problem,
+    config: Config,
+    measured: Measurement | None,
+    device: Device,
+    until_tuned: bool,
+) -> None:
     """Raises Unsupported if ATen is a better choice than `config`, the best that is left."""
-    family, measured = family_of(problem), measurements.find(problem, device)
-    if measured and measured.winner == measurements.ATEN:
+    family = family_of(problem)
+    if measured and measured.winner == ATEN and not family.aten_may_be_wrong(problem, device):
         raise Unsupported("it measured faster here", Cause.MEASURED_FASTER)
     has_won = measured and family.config_named(measured.winner, [config])
     if not until_tuned or device.simulated or has_won:
@@ -91,14 +98,20 @@ def _yield_to_aten(problem: Problem, config: Config, device: Device, until_tuned
         raise Unsupported(f"{problem} {reason}, {advice}", Cause.UNTUNED)
 
 
-def _rank(problem: Problem, device: Device) -> Ranking:
+def _rank(problem: Problem, device: Device) -> tuple[Ranking, Measurement | None]:
+    """Also returns the result that holds for the problem: its own, or else its neighbours'."""
     family = family_of(problem)
     ranking = family.rank(problem, device)
-    measured = measurements.find(problem, device)
+    measured = own = measurements.find(problem, device)
+    if own is None and ranking.configs:
+        is_large = bool(family.prefer_aten_until_tuned(problem, ranking.configs[0], device))
+        measured = neighbours.agreed(problem, device, is_large=is_large)
     if measured and (best := family.config_named(measured.best_config, ranking.configs)):
+        if not own and best not in ranking.configs:  # A split of K suits only its own sizes.
+            best = next(x for x in ranking.configs if family.config_named(str(best), [x]))
         reason = f"measured here, on {measured.problem}"
-        return ranking._replace(configs=_with_first(best, ranking.configs), reason=reason)
-    return ranking
+        ranking = ranking._replace(configs=_with_first(best, ranking.configs), reason=reason)
+    return ranking, measured
 
 
 def _with_first(config: Config, configs: Sequence[Config]) -> list[Config]:

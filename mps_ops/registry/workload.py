@@ -18,6 +18,7 @@ class Workload(ABC):
 
     baseline: ClassVar[str]  # the function that `bench` names for ATen
 
+    races_aten = True  # False if stock has no such kernel, and our reference is only a fallback
     operator: str  # its name in torch.ops.mps_ops
     arguments: list[object]  # with the tensors on the GPU
     operands: Mapping[str, Tensor]  # the same tensors on the CPU

@@ -1,9 +1,12 @@
 """Holds every private name of torch's that we use, so that an upgrade breaks only this file."""
 
+import contextlib
 import functools
 import inspect
+import logging
+import operator
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -26,11 +29,14 @@ nn_functions = torch._C._nn
 jit_is_tracing: Callable[[], bool] = torch._C._is_tracing
 saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
 without_function_modes = torch._C.DisableTorchFunction
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_top_function_mode = torch.overrides._pop_mode_temporarily
 _function_modes = torch.overrides._get_current_function_mode_stack
 _function_mode_count = torch._C._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 no_torch_function = torch._C._disabled_torch_function_impl
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+version_of = operator.attrgetter("_version")
 _is_batched: Callable[[torch.Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 shares_storage: Callable[[torch.Tensor, torch.Tensor], bool] = vars(torch._C)["_is_alias_of"]
 
@@ -224,9 +230,19 @@ def names_under_autocast(key: str = "AutocastMPS") -> set[str]:
 
 
 def tensor_without_data(
-    kind: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int], **options: Any
+    kind: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int] | None, **options: Any
 ) -> Any:
     return torch.Tensor._make_wrapper_subclass(kind, shape, strides, **options)
+
+
+def with_data_of(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Moves the new data into the tensor, as a module does for a parameter, if it can."""
+    if tensor.is_inference() != new.is_inference():
+        return new
+    if not torch._has_compatible_shallow_copy_type(tensor, new):
+        return new
+    tensor.data = new
+    return tensor
 
 
 def new_fake_mode() -> Any:
@@ -234,6 +250,17 @@ def new_fake_mode() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode()
+
+
+@contextlib.contextmanager
+def fake_errors_unlogged() -> Iterator[None]:
+    """A fake mode logs a traceback for each call that it refuses, even one that is handled."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
 
 
 def example_value(node: torch.fx.Node) -> Any:
@@ -308,6 +335,11 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def unshare_members(module: torch.nn.Module) -> None:
+    """Gives a shallow copy of a module its own tables of members."""
+    vars(module).update({name: dict(vars(module)[name]) for name in MEMBER_TABLES})
 
 
 def checkpoint_frame(pack_hook: Any) -> tuple[object | None, bool]:

@@ -75,7 +75,7 @@ class _Mode(private_torch.DispatchMode):
         return True
 
     def __torch_dispatch__(
-        self, op: Any, kinds: object, args: Sequence[object] = (), kwargs: Any = None
+        self, op: Any, kinds: Sequence[type], args: Sequence[object] = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
         if not isinstance(op, private_torch.OpOverload):  # such as torch.cond
@@ -89,7 +89,8 @@ class _Mode(private_torch.DispatchMode):
             cause = cause or self._node_causes.get(node)
         elif cause and private_torch.any_requires_grad(*args, **kwargs):
             self._node_causes.put(private_torch.last_node_number(), cause)
-        if op.namespace != "mps_ops" and _launches(op, args, result):
+        is_real = not any(kind.__name__ == "FakeTensor" for kind in kinds)  # as in our tracer
+        if op.namespace != "mps_ops" and is_real and _launches(op, args, result):
             kernel = StockKernel(op.overloadpacket.__name__, cause or Cause.NOT_COMPILED)
             for kernels in open_lists:
                 kernels.append(kernel)

@@ -20,7 +20,8 @@ def install() -> None:
     if not torch._C._mps_is_available():
         raise RuntimeError(
             "mps_ops.sim.enable() came too late: torch has already decided that there is no MPS "
-            "device. Call it before anything asks for one, and before the first backward()."
+            "device. Call it before anything asks for one: before the first backward(), and before "
+            "importing mps_ops.hf or transformers' models."
         )
     _patch_torch()
 

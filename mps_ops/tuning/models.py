@@ -46,6 +46,22 @@ def error_of(result: Tensor, expected: Tensor) -> float:
     return float((result.float() - expected.float()).norm() / expected.float().norm())
 
 
+def with_lora(model: Any) -> Any:
+    """Adds adapters of rank 16 to all linear layers. Unlike a new one's, every gradient counts."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    wrapped = peft.get_peft_model(model, config)
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in wrapped.named_parameters():
+        if "lora_" in name:
+            values = torch.randn(parameter.shape, generator=generator, device="cpu")
+            parameter.data.copy_(values * 0.1 * parameter.shape[1] ** -0.5)
+    return wrapped
+
+
 def _tokens(vocab_size: int, count: int) -> dict[str, Tensor]:
     return {"input_ids": torch.randint(vocab_size, (1, count))}
 

@@ -20,20 +20,28 @@ from mps_ops.tuning.runner import Runner
 @contextmanager
 def tune() -> Iterator[None]:
     """Records the block's problems. At its end, measures the new ones and stores the results."""
+    with recording_problems() as problems:
+        yield
+    for _ in tune_each(problems):
+        pass
+
+
+@contextmanager
+def recording_problems() -> Iterator[list[Problem]]:
     required_device()
     problems: list[Problem] = []
     listener = problems.append
     selection.LISTENERS.append(listener)
     _C.clear_plan_cache()  # a cached call would not reach the listener
     try:
-        yield
+        yield problems
     finally:
         selection.LISTENERS.remove(listener)
-    for _ in tune_each(problems):
-        pass
 
 
-def tune_each(problems: Iterable[Problem], *, again: bool = False) -> Iterator[Measurement]:
+def tune_each(
+    problems: Iterable[Problem], *, again: bool = False, most_configs: int | None = None
+) -> Iterator[Measurement]:
     """Measures the problems and stores each result at once, so an interruption loses only one."""
     device = required_device()
     by_bucket = {
@@ -46,22 +54,22 @@ def tune_each(problems: Iterable[Problem], *, again: bool = False) -> Iterator[M
     with tqdm(by_bucket.values(), desc="tuning", unit="shape", disable=None) as progress:
         for problem in progress:
             progress.set_postfix_str(str(problem))
-            if measurement := _measure(problem, device):
+            if measurement := _measure(problem, device, most_configs):
                 measurements.store(problem, device, measurement)
                 yield measurement
 
 
-def _measure(problem: Problem, device: Device) -> Measurement | None:
+def _measure(problem: Problem, device: Device, most_configs: int | None) -> Measurement | None:
     runner = Runner(problem)
     contenders = {
         str(config): runner.ours(config)
-        for config in runner.candidates()
+        for config in runner.candidates()[:most_configs]
         if _is_correct(config, runner.result_of(config), runner)
     }
     if not contenders:
         return None
     ours = list(contenders)
-    if _is_correct(None, runner.aten_result(), runner):
+    if runner.workload.races_aten and _is_correct(None, runner.aten_result(), runner):
         contenders[ATEN] = runner.aten()
 
     incumbent = ours[0]

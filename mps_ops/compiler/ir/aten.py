@@ -10,7 +10,7 @@ from torch import Tensor
 from mps_ops.codegen.operations import OPERATIONS, reduce_in_torch
 from mps_ops.compiler.ir import layouts, nodes
 from mps_ops.compiler.ir.nodes import KernelCall, Node, SliceStore, StridedView, View
-from mps_ops.runtime.runtime_values import CallInt
+from mps_ops.runtime.runtime_values import CallFloat, CallInt
 
 
 def evaluate(
@@ -39,7 +39,7 @@ def values_of(
             continue
         if isinstance(node, KernelCall) and not node.is_empty:
             operands = (values[source].to(source.dtype) for source in node.sources)
-            results[node] = results_of(node, operands, ints)
+            results[node] = results_of(node, operands, floats, ints)
             values[node] = results[node][0]
         elif isinstance(node, nodes.Output):
             values[node] = results[node.sources[0]][node.index]
@@ -89,20 +89,20 @@ def _partial(node: nodes.Partial, terms: Tensor) -> Tensor:
 
 
 def results_of(
-    call: KernelCall, operands: Iterable[Tensor], ints: Sequence[int]
+    call: KernelCall, operands: Iterable[Tensor], floats: Sequence[float], ints: Sequence[int]
 ) -> Sequence[Tensor]:
-    """Runs a primitive's reference, with the values of its run-time ints."""
+    """Runs a primitive's reference, with the values of its run-time numbers."""
     primitive = copy.copy(call.primitive)
     for name, value in vars(call.primitive).items():
-        if isinstance(value, CallInt):
-            vars(primitive)[name] = ints[value.position]
+        if isinstance(value, CallFloat | CallInt):
+            vars(primitive)[name] = (ints if isinstance(value, CallInt) else floats)[value.position]
     return primitive.reference(*operands)
 
 
 def laid_out(tensor: Tensor, node: Node) -> Tensor:
-    """Returns the tensor, or a copy, with exactly the node's strides and no storage offset."""
+    """Returns the tensor, or a copy, with exactly the node's dtype and strides, and no offset."""
     is_alike = layouts.same_layout(node.shape, node.strides, tensor.stride())
-    if is_alike and not tensor.storage_offset():
+    if is_alike and tensor.dtype == node.dtype and not tensor.storage_offset():
         return tensor.as_strided(node.shape, node.strides)  # along axes of size 1 too
     return blank_for(node, tensor.device).copy_(tensor)
 
@@ -111,11 +111,15 @@ def store(
     node: SliceStore, buffer: Tensor, values: Mapping[Node, Tensor], ints: Sequence[int]
 ) -> None:
     """Does a SliceStore's work on the tensor that holds its target."""
-    stored, _, *on_device = node.sources
-    start = ints[node.start.position] if node.start else sum(int(values[x]) for x in on_device)
+    stored, _, *indices = node.sources
     offset = buffer.storage_offset() + node.offset
-    if node.last_start:
-        offset += min(max(start, 0), node.last_start) * node.strides[node.axis]
+    if indices:
+        shape = (*node.shape[: node.axis], node.last_start + 1, *node.shape[node.axis + 1 :])
+        whole = buffer.as_strided(shape, node.strides, offset)
+        whole.index_copy_(node.axis, values[indices[0]].flatten(), values[stored].to(whole.dtype))
+        return
+    if node.start:
+        offset += min(max(ints[node.start.position], 0), node.last_start) * node.strides[node.axis]
     buffer.as_strided(node.shape, node.strides, offset).copy_(values[stored])
 
 

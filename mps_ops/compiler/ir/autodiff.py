@@ -1,8 +1,8 @@
 """Reverse-mode differentiation. A gradient is a graph like any other, so it is fused like one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from mps_ops.compiler.ir import nodes, shaping
+from mps_ops.compiler.ir import embedding, nodes, shaping
 from mps_ops.compiler.ir.derivatives import DERIVATIVES
 from mps_ops.compiler.ir.nodes import (
     KernelCall,
@@ -37,14 +37,30 @@ def gradients(seeds: Mapping[Node, Node], wanted: Sequence[Node]) -> list[Node |
         found: Sequence[Node | None] = ()
         if isinstance(node, KernelCall) and (node in grads or node in of_results):
             found = _of_call(node, {0: grads.get(node), **of_results.get(node, {})})
+            if not live.isdisjoint(node.primitive.frozen(node)):
+                raise nodes.Unfusable(f"{node.primitive.name} has no gradient for its weight")
         elif isinstance(node, nodes.Output) and node in grads:
             of_results.setdefault(node.sources[0], {})[node.index] = grads[node]
         elif node in grads and node.sources:
-            found = _of_sources(node, grads[node])
+            found = _of_sources(node, _in_dtype_of(node, grads[node]))
         for source, grad in zip(node.sources, found, strict=False):
             if grad is not None and source in live:
                 grads[source] = grads[source] + grad if source in grads else grad
     return [grads.get(node) for node in wanted]
+
+
+def through(
+    written_out: Callable[..., Sequence[Node]], call: KernelCall, grads: Sequence[Node]
+) -> list[Node | None]:
+    """Serves as the vjp of a primitive that can be written out in other nodes."""
+    operands = [shaping.reshape(source, source.shape) for source in call.sources]  # all distinct
+    pairs = zip(written_out(*operands), grads, strict=True)
+    return gradients({result: grad for result, grad in pairs if not is_zero(grad)}, operands)
+
+
+def is_zero(grad: Node) -> bool:
+    """Returns whether a vjp was given this in place of a gradient that is absent."""
+    return isinstance(grad.base, nodes.Literal) and grad.base.value == 0
 
 
 def _of_call(call: KernelCall, grads: Mapping[int, Node | None]) -> Sequence[Node | None]:
@@ -52,6 +68,12 @@ def _of_call(call: KernelCall, grads: Mapping[int, Node | None]) -> Sequence[Nod
     shapes = [call.shape, *(result.shape for result in call.further_results)]
     zeros = (shaping.expand(nodes.literal(0), shape) for shape in shapes)
     return call.primitive.vjp(call, *(grads.get(i) or zero for i, zero in enumerate(zeros)))
+
+
+def _in_dtype_of(node: Node, grad: Node) -> Node:
+    """Should the gradient of a 16-bit value be stored, it then takes 16 bits, as in eager code."""
+    is_wider = isinstance(grad, Pointwise) and grad.dtype.itemsize > node.dtype.itemsize
+    return nodes.copy(grad, node.dtype) if is_wider and isinstance(node, Pointwise) else grad
 
 
 def _of_sources(node: Node, grad: Node) -> Sequence[Node | None]:
@@ -66,7 +88,9 @@ def _of_sources(node: Node, grad: Node) -> Sequence[Node | None]:
     if isinstance(node, nodes.Cat):
         sizes = [part.shape[node.axis] for part in node.sources]
         return [shaping.narrow(grad, node.axis, sum(sizes[:i]), n) for i, n in enumerate(sizes)]
-    raise nodes.Unfusable("we have no gradient for a gather, or for a write in place")
+    if isinstance(node, nodes.Gather):
+        return [embedding.gradient_of(node, grad)]
+    raise nodes.Unfusable("we have no gradient for a write in place")
 
 
 def _of_pointwise(node: Pointwise, grad: Node) -> list[Node | None]:

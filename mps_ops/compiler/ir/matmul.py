@@ -79,7 +79,10 @@ class Matmul(Primitive):
             return shaping.transpose(self._gradient_of(*turned))
         if math.prod(operand.shape[:-2]) == 1 and first.shape[:-2] == second.shape[:-2]:
             # The batch becomes a part of K, and so is summed in float32.
-            first, second = shaping.transpose(_rows(shaping.transpose(first))), _rows(second)
+            first, second = (
+                shaping.transpose(shaping.as_rows(shaping.transpose(first))),
+                shaping.as_rows(second),
+            )
             return shaping.reshape(self(first, second), operand.shape)
         return shaping.sum_to(self(first, second), operand.shape)
 
@@ -103,10 +106,6 @@ def floats_alike(*operands: Node | None) -> list[Node]:
     if len(set(dtypes)) > 1 or dtypes[0] not in METAL_TYPES:
         raise Unfusable(f"we have no product of {' and '.join(map(str, dtypes))}")
     return present
-
-
-def _rows(matrices: Node) -> Node:
-    return shaping.reshape(matrices, (math.prod(matrices.shape[:-1]), matrices.shape[-1]))
 
 
 def as_matmul(terms: Node, axes: Sequence[int], matmul: Matmul) -> Node | None:

@@ -4,10 +4,12 @@ A floating node's dtype says only how it would be stored: the arithmetic is all 
 lowering/rounding.py decides which values are rounded even if they are not stored.
 """
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -182,6 +184,7 @@ class Partial(Node):
     op: str
     axes: tuple[int, ...]
     walk_order: list[int]  # of the source's axes
+    may_join_rows: bool = False  # a kernel that reduces along the axes that this keeps
 
 
 @dataclass(eq=False, repr=False)
@@ -238,7 +241,7 @@ class Primitive(ABC):
     """A primitive is work that a family's own kernels do.
 
     Each is a dataclass of the call's attributes. One that is a CallInt is a run-time int, which
-    `plan` gives to Plan.bounded(), and `reference` sees as a plain int.
+    `plan` gives to Plan.bounded(). `reference` sees a plain number for it, and for a CallFloat.
     """
 
     @property
@@ -249,6 +252,16 @@ class Primitive(ABC):
     @property
     def takes_epilogue(self) -> bool:
         """Returns whether `plan` can run a generated program on the first result."""
+        return False
+
+    @property
+    def is_always_ours(self) -> bool:
+        """Returns whether it is never left to ATen, and so is the safest place for an epilogue."""
+        return False
+
+    @property
+    def saves_results(self) -> bool:
+        """Returns whether backward should always be given its results, and not compute them."""
         return False
 
     @property
@@ -274,6 +287,10 @@ class Primitive(ABC):
     ) -> None:
         """Adds the launches that fill the results, or raises Unsupported."""
 
+    def frozen(self, call: "KernelCall") -> Sequence[Node]:
+        """Returns the operands for which `vjp` has no gradient, though they may need one."""
+        return ()
+
     def vjp(self, call: "KernelCall", *grads: Node) -> Sequence[Node | None]:
         """Returns each operand's gradient, given each result's."""
         raise Unfusable(f"we have no gradient for {self.name}")
@@ -285,6 +302,14 @@ class KernelCall(Node):
 
     primitive: Primitive
     further_results: tuple[TensorMeta, ...]
+
+    @functools.cached_property
+    def outputs(self) -> list[Node]:
+        """Returns the further results. They are made once, so a gradient finds those kept."""
+        return [
+            Output(meta.shape, meta.dtype, meta.strides, (self,), index)
+            for index, meta in enumerate(self.further_results, 1)
+        ]
 
     @property
     def is_empty(self) -> bool:
@@ -307,6 +332,7 @@ class Gather(Node):
     """This is torch.take_along_dim of its two sources, but it clamps an index that is too far."""
 
     axis: int
+    padding_row: int | None = None  # which gets no gradient
 
 
 @dataclass(eq=False, repr=False)
@@ -314,7 +340,8 @@ class SliceStore(Node):
     """This writes its first source over its second, which is usually a view.
 
     The target may move along `axis` at run time, by at most `last_start`. It moves by `start`,
-    whose bounds the executor checks; or by a third source, which the kernel clamps.
+    whose bounds the executor checks. Or a third source, which broadcasts, gives each element its
+    index along `axis`; the kernel drops one whose index is out of range.
     """
 
     axis: int = 0
@@ -384,6 +411,11 @@ def copy(node: Node, dtype: torch.dtype | None = None, strides: Sizes | None = N
     return Pointwise(node.shape, dtype or node.dtype, strides, (node,), "copy")
 
 
+def is_plain_copy(node: Node) -> bool:
+    """Returns whether it is a copy that changes at most the layout."""
+    return isinstance(node, Pointwise) and node.op == "copy" and node.dtype == node.sources[0].dtype
+
+
 def stored_as(node: Node, dtype: torch.dtype | None = None, strides: Sizes | None = None) -> Node:
     """Returns the node itself if it has this dtype and layout, and otherwise a copy."""
     is_laid_out = strides is None or layouts.same_layout(node.shape, node.strides, strides)
@@ -413,6 +445,52 @@ def rebuilt(
     new = dict(substitutes)
     for node in ancestry(roots, substitutes.__contains__):
         if node not in new:
-            sources = tuple(new[source] for source in node.sources)
-            new[node] = change(replace(node, sources=sources)) if sources else node
+            new[node] = change(_on(node, new)) if node.sources else node
     return new
+
+
+Rewrite = Callable[[Node], Node]  # it gets the node's copy, whose sources are already rewritten
+
+
+def rewritten(
+    roots: Sequence[Node], changes: Mapping[Node, Rewrite], new: dict[Node, Node] | None = None
+) -> dict[Node, Node]:
+    """Maps each node to a copy, or to what its change makes of that. With no change, maps none.
+
+    It fills `new` as it goes, for changes that need the copies of earlier nodes.
+    """
+    new = {} if new is None else new
+    for node in ancestry(roots) if changes else ():
+        own = _on(node, new) if node.sources else node
+        new[node] = changes[node](own) if node in changes else own
+    return new
+
+
+def _on(node: Node, new: Mapping[Node, Node]) -> Node:
+    """Returns a copy of the node, on the new versions of its sources."""
+    sources = tuple(new[source] for source in node.sources)
+    if isinstance(node, Output) and isinstance(sources[0], KernelCall):
+        return sources[0].outputs[node.index - 1]
+    return replace(node, sources=sources)
+
+
+def users_in(graph: Iterable[Node]) -> dict[Node, list[Node]]:
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph:
+        for source in node.sources:
+            users[source].append(node)
+    return users
+
+
+def leads_only_to(
+    source: Node, end: Node, users: Mapping[Node, Sequence[Node]], roots: Sequence[Node]
+) -> bool:
+    """Returns whether all that reads the source leads only to `end`."""
+    seen, waiting = {end}, [source]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if node in roots or node.serial > end.serial:
+                return False
+            seen.add(node)
+            waiting += users[node]
+    return True

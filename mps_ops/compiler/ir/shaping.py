@@ -79,6 +79,10 @@ def reshape(source: Node, shape: Sequence[int]) -> Node:
     return Reshape(shape, source.dtype, strides, (source,))
 
 
+def as_rows(source: Node) -> Node:
+    return reshape(source, (math.prod(source.shape[:-1]), source.shape[-1]))
+
+
 def unsqueeze(source: Node, axis: int) -> Node:
     axis %= source.rank + 1
     return reshape(source, (*source.shape[:axis], 1, *source.shape[axis:]))

@@ -2,22 +2,32 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from mps_ops.compiler.ir import nodes
 from mps_ops.compiler.ir.nodes import Node, Scalar, Unfusable
 from mps_ops.compiler.lowering import (
     activations,
     arithmetic,
+    attention,
+    attention_patterns,
     conversions,
+    embeddings,
+    losses,
+    low_rank_patterns,
     matmuls,
     norms,
+    pooling,
+    projection_patterns,
     reductions,
     rounding,
     views,
 )
 from mps_ops.compiler.lowering.context import Context
+from mps_ops.compiler.lowering.origins import Origin, Origins
 from mps_ops.compiler.lowering.promotion import cast
 from mps_ops.compiler.lowering.rules import RULES, Changed, Options, Rule
 from mps_ops.compiler.lowering.updates import Memory
@@ -31,13 +41,14 @@ _AUTOCAST_AS = {
     **dict.fromkeys(("__rtruediv__", "__rdiv__"), "reciprocal"),
     "vector_norm": "linalg_vector_norm",
     "softmin": "softmax",
+    "cross_entropy": "nll_loss",
     "arccos": "acos",
     "arcsin": "asin",
 }
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _NEVER_WIDENED = {
     *"linear matmul mm bmm mv addmm baddbmm addmv conv1d conv2d conv_transpose2d".split(),
-    *"prelu addcmul addcdiv atan2".split(),
+    *"prelu addcmul addcdiv atan2 scaled_dot_product_attention".split(),
 }
 
 
@@ -47,9 +58,9 @@ class Lowering(Context):
     def __init__(
         self, options: Options, autocast: torch.dtype | None, records: bool = False
     ) -> None:
-        """`records` says whether autograd will see the graph."""
-        super().__init__(options, autocast)
+        super().__init__(options, autocast, records)
         self.memory = Memory(records)
+        self._origins = Origins()
 
     def call(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -77,10 +88,30 @@ class Lowering(Context):
             reason = f"our rule for {rule.name} raised {type(error).__name__}: {error}"
             raise Unfusable(reason, Cause.INTERNAL_ERROR) from error
 
+    def rewritten(self, outputs: Sequence[Node]) -> Callable[[Node], Node]:
+        """Applies the rewrites that need the whole graph, and returns what became of each node."""
+        updates = list(self.memory.updated_inputs.values())
+        latest = {node: node for node in nodes.ancestry([*outputs, *updates])}
+
+        def apply(rewrite: Callable[[Sequence[Node]], Mapping[Node, Node]]) -> None:
+            new = rewrite([latest[node] for node in (*outputs, *updates)])
+            latest.update({node: new.get(own, own) for node, own in latest.items()})
+
+        # These two come first, while the nodes are still those that the calls made.
+        apply(partial(losses.join_heads, self))
+        if not self.records:
+            apply(partial(projection_patterns.join_projections, self._origins))
+        apply(low_rank_patterns.fuse_updates)
+        apply(partial(attention_patterns.fuse_written_out, self))
+        apply(lambda roots: attention_patterns.elide_copies(roots, roots[len(outputs) :]))
+        return lambda node: latest.get(node, node)
+
     def _apply(self, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         result = rule(*[self] * rule.takes_context, *args, **kwargs)
         if rule.in_place and not isinstance(result, Changed):
             result = Changed(args[0], [(args[0], result)])
+        if isinstance(result, Node) and not any(result is given for given in args):
+            self._origins.setdefault(result, Origin(rule.name.strip("_"), tuple(args), kwargs))
         updates = result.updates if isinstance(result, Changed) else ()
         if rounding.jumps(rule.name):
             rounding.round_operands([value for _, value in updates] or leaves(Node, result))

@@ -1,7 +1,10 @@
 """What a rule may ask of the graph that it is lowered into."""
 
+from typing import NamedTuple
+
 import torch
 
+from mps_ops.compiler.ir.cross_entropy import Loss
 from mps_ops.compiler.ir.matmul import Matmul
 from mps_ops.compiler.ir.nodes import Node
 from mps_ops.compiler.lowering.promotion import cast
@@ -9,10 +12,21 @@ from mps_ops.compiler.lowering.rules import Options
 from mps_ops.runtime.runtime_values import CallInt
 
 
+class FoundLoss(NamedTuple):
+    logits: Node
+    target: Node
+    weight: Node | None
+    loss: Loss
+
+
 class Context:
-    def __init__(self, options: Options, autocast: torch.dtype | None) -> None:
-        self.options, self.autocast = options, autocast
+    def __init__(
+        self, options: Options, autocast: torch.dtype | None, records: bool = False
+    ) -> None:
+        """`records` says whether autograd will see the graph."""
+        self.options, self.autocast, self.records = options, autocast, records
         self.ints: list[int] = []  # the run-time ints, with 0 for each that changes between calls
+        self.losses: dict[Node, FoundLoss] = {}  # by the node of the losses, or of their sum
         self._casts: dict[Node, Node] = {}
 
     def autocast_operand(self, operand: Node) -> Node:

@@ -276,11 +276,3 @@ def _logsumexp(input: Node, dim: Dims, keepdim: bool = False) -> Node:
     peak = where(pointwise("abs", peak) < math.inf, peak, 0)
     total = shaping.reduce("sum", pointwise("exp", input - peak), axes)
     return _result(pointwise("log", total) + peak, input.dtype, axes, keepdim)
-
-
-@lowers("adaptive_avg_pool2d")
-def _global_average(input: Node, output_size: int | Sequence[int]) -> Node:
-    if output_size not in (1, (1, 1), [1, 1]) or input.rank not in (3, 4):
-        raise Unfusable(f"we pool only to one pixel, not to {output_size}")
-    axes = [input.rank - 2, input.rank - 1]
-    return _result(shaping.mean(floating(input), axes), input.dtype, axes, keepdim=True)

@@ -54,6 +54,12 @@ def round_as_eager(value: Node) -> None:
         node.is_exact = True
 
 
+def is_float_cast(node: Node) -> bool:
+    """Returns whether it only changes a float's dtype or layout, whether it rounds or not."""
+    is_cast = isinstance(node, Pointwise) and (node.op == "copy" or node.op.startswith("to_"))
+    return is_cast and node.kind == node.sources[0].kind == "float"
+
+
 def _is_copy(node: Node) -> bool:
     return isinstance(node, Pointwise) and node.op == "copy"
 

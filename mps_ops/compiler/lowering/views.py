@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 import torch
 
-from mps_ops.compiler.ir import nodes, shaping
+from mps_ops.compiler.ir import memory, nodes, shaping
 from mps_ops.compiler.ir.nodes import AxisMap, Node, Unfusable
 from mps_ops.compiler.lowering.arithmetic import masked_fill
+from mps_ops.compiler.lowering.context import Context
 from mps_ops.compiler.lowering.promotion import cast, in_range, result_dtype
 from mps_ops.compiler.lowering.rules import RULES, Changed, Ints, axis_of, listed, lowers
 from mps_ops.compiler.trees import leaves
+from mps_ops.runtime.causes import Cause
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.tensor_meta import dense_strides
 
@@ -138,6 +140,20 @@ def _assign(input: Node, key: object, value: Node | float) -> Changed:
     if isinstance(key, Node) and key.shape == input.shape and getattr(value, "rank", 0) == 0:
         return Changed(None, [(input, masked_fill(input, key, value))])
     return Changed(None, [(_index(input, key), cast(value, input.dtype))])
+
+
+@lowers("Tensor.index_copy_", takes_context=True)
+def _index_copy(context: Context, input: Node, dim: int, index: Node, source: Node) -> Changed:
+    axis = axis_of(input, dim)
+    fits = input.rank and source.shape == shaping.with_size(input.shape, axis, index.numel)
+    if not (
+        fits and index.rank == 1 and index.dtype == torch.int64 and source.dtype == input.dtype
+    ):
+        raise Unfusable(f"{source} and {index} do not fit axis {axis} of {input}")
+    if context.records or not source.numel or index.numel > input.shape[axis]:
+        raise Unfusable("we copy by index only to fill a cache, without gradients", Cause.NO_RULE)
+    updated = memory.index_store(input, source, axis, index)
+    return Changed(input, [(input, shaping.viewed_again(input, updated))])
 
 
 RULES[operator.getitem] = RULES[torch.Tensor.__getitem__]

@@ -12,10 +12,12 @@ from mps_ops.compiler.ir.nodes import KernelCall, Node, Partial, SliceStore
 from mps_ops.compiler.scheduling.expansion import Expansion, MemoryAccess, MustStore
 from mps_ops.compiler.scheduling.indices import Index, Linear, NeedsLoop, Nest, NotLinear
 
-# Metal has 31 slots. Two hold parameters, and a matmul needs four for itself.
-_MOST_BUFFERS = 25
+# Metal has 31 slots. Two hold parameters, and one a kernel call's result.
+_MOST_BUFFERS = 28
+_SLOTS_FOR_OPERANDS = 3  # at least: a matmul has two factors and a bias
 _MOST_ACCESSES = 64  # with the scalars, they must fit in 4096 bytes
 _MOST_SCALARS = 256
+_MOST_TO_REPEAT = 2**16  # elements, which take about as long as a launch
 
 
 class CannotFuse(Exception):
@@ -75,6 +77,7 @@ def candidate_for(roots: Sequence[Node], stored: Container[Node]) -> FusionCandi
             index = nest.index_from(nest.digits(counted, walked.shape, order), walked.rank)
             made = FusionCandidate(leader, expansion, index, {})
             _expand(made, roots)
+            _reduce_terms(made)
         except NeedsLoop as other:
             nest = other.loop
         else:
@@ -86,42 +89,85 @@ def candidate_for(roots: Sequence[Node], stored: Container[Node]) -> FusionCandi
 def _expand(made: FusionCandidate, roots: Sequence[Node]) -> None:
     leader, expansion = made.leader, made.expansion
     expansion.may_reduce = not isinstance(leader, KernelCall | Partial)
+    if isinstance(leader, Partial) and leader.may_join_rows:
+        kept = (term.counters for axis, term in enumerate(made.index) if axis not in leader.axes)
+        expansion.may_reduce, expansion.required_columns = True, sorted(set().union(*kept))
     if isinstance(leader, KernelCall):
         expansion.accumulator = leader, expansion.offset_in(leader, made.index)
     # The full-size roots first: they settle which counters are the columns.
     for root in sorted(roots, key=lambda root: root.numel != leader.numel):
         if isinstance(root, Partial):
-            made.results[root] = _partial(made, root)
+            _expand_terms(made, root)
             continue
         if isinstance(leader, Partial) and root.numel != leader.sources[0].numel:
             raise CannotFuse
         try:
-            index = _index_of(made, root)
+            index, copy = _index_among_copies(made, root) or (_index_of(made, root), None)
         except NotLinear:
             raise CannotFuse from None
         made.results[root] = expansion.value_to_store(root, index), expansion.offset_in(root, index)
         rest = set(range(len(expansion.nest.sizes))) - made.results[root][1].counters
+        rest -= copy.counters if copy else set()
         if rest and rest != set(expansion.columns or ()):
             raise CannotFuse  # several threads would store one element
         if isinstance(root, SliceStore) and root.sources[2:]:
             if rest:  # only a store of every element can move
                 raise MustStore(root.sources[0])
-            start = expansion.value(root.sources[2], ())
-            made.shifts[root] = expansion.shift(start, root.strides[root.axis], root.last_start)
+            place, stride = expansion.value(root.sources[2], index), root.strides[root.axis]
+            place = expansion.only_where_zero(copy, place) if copy else place
+            made.shifts[root] = expansion.shift(place, stride, root.last_start, "move")
+            first = (*index[: root.axis], expansion.nest.zero, *index[root.axis + 1 :])
+            made.results[root] = made.results[root][0], expansion.offset_in(root, first)
 
 
-def _partial(made: FusionCandidate, root: Partial) -> tuple[int, Linear]:
+def _expand_terms(made: FusionCandidate, root: Partial) -> None:
     leader, expansion = made.leader, made.expansion
     assert isinstance(leader, Partial)
     if _form(root) != _form(leader):
         raise CannotFuse
-    step = expansion.step(root.op, "float", (expansion.value(root.sources[0], made.index),))
     kept = expansion.nest.broadcast((*made.index, expansion.nest.zero), root.shape)
-    return step, expansion.offset_in(root, kept)
+    made.results[root] = (
+        expansion.value(root.sources[0], made.index),
+        expansion.offset_in(root, kept),
+    )
+
+
+def _reduce_terms(made: FusionCandidate) -> None:
+    """Ends each Partial, now that we know whether the kernel also reduces along its rows."""
+    expansion = made.expansion
+    for root, (terms, offset) in made.results.items():
+        if isinstance(root, Partial):
+            op = root.op if expansion.columns is None else "column_sum"
+            made.results[root] = expansion.step(op, "float", (terms,)), offset
 
 
 def _form(node: Partial) -> tuple[object, ...]:
-    return node.sources[0].shape, node.axes, node.shape
+    return node.sources[0].shape, node.axes, node.shape, node.may_join_rows
+
+
+def may_ride_along(store: Node, leader: Node) -> bool:
+    """Returns whether a small store at indices can join a larger loop, as keys join the queries'.
+
+    Several threads then compute each element. All but one give it an index that is dropped.
+    """
+    if not (isinstance(store, SliceStore) and store.sources[2:]) or isinstance(leader, Partial):
+        return False
+    pairs = zip(leader.shape, store.shape, strict=False)
+    divides = store.rank == leader.rank and all(size % own == 0 for size, own in pairs)
+    return 0 < store.numel < leader.numel <= _MOST_TO_REPEAT and divides
+
+
+def _index_among_copies(made: FusionCandidate, root: Node) -> tuple[Index, Linear] | None:
+    """Returns the root's index, and a number that is 0 in one of the threads that share it."""
+    if not may_ride_along(root, made.leader):
+        return None
+    nest = made.expansion.nest
+    digits = [
+        nest.index_from(nest.digits(term, (own, size // own), (1, 0)), 2)
+        for term, size, own in zip(made.index, made.leader.shape, root.shape, strict=True)
+    ]
+    index, copies = zip(*digits, strict=True)
+    return index, nest.combine(copies, [1] * root.rank)
 
 
 def _index_of(made: FusionCandidate, root: Node) -> Index:
@@ -156,11 +202,13 @@ def _require_room(made: FusionCandidate) -> None:
         )
         uses.append(frozenset(own).union(*(uses[argument] for argument in arguments)))
 
+    operands = len(made.leader.sources) if isinstance(made.leader, KernelCall) else 0
+
     def has_room(used: frozenset[MemoryAccess | int | str], stores: int) -> bool:
         accesses = [use for use in used if isinstance(use, MemoryAccess)]
         buffers = {access.buffer for access in accesses} - {None}
         return (
-            len(buffers) + stores <= _MOST_BUFFERS
+            len(buffers) + stores + max(operands, _SLOTS_FOR_OPERANDS) <= _MOST_BUFFERS
             and len(accesses) + stores <= _MOST_ACCESSES
             and len(used) - len(accesses) <= _MOST_SCALARS
         )
@@ -188,7 +236,7 @@ def _require_safe_writes(made: FusionCandidate) -> None:
         if isinstance(root, KernelCall) and reads:
             raise CannotFuse
         if isinstance(root, SliceStore):
-            is_unsafe = reads - {offset} or (reads and root.last_start)
+            is_unsafe = reads - {offset} or (reads and (root.last_start or root.sources[2:]))
             if is_unsafe or isinstance(made.leader, KernelCall):
                 raise MustStore(root.sources[0])
 

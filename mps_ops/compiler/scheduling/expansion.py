@@ -40,6 +40,7 @@ class Expansion:
         self.scalars: dict[nodes.Scalar, int] = {}
         self.columns: list[int] | None = None  # the counters that reductions run along
         self.may_reduce = True
+        self.required_columns: list[int] | None = None
         self.accumulator: tuple[Node, Linear] | None = None  # a call, and its element's offset
         self.loaded: set[Node] = set()
         self.values: dict[tuple[Node, Index, Guards], int] = {}
@@ -108,10 +109,15 @@ class Expansion:
         self.loaded.add(node.base)
         return self.memory_access(MemoryAccess(node.storage, self.offset_in(node, index)))
 
-    def shift(self, place: int, stride: int, last: int) -> int:
-        """Returns the step for how far `place` lies along an axis, once clamped to [0, last]."""
+    def shift(self, place: int, stride: int, last: int, op: str = "shift") -> int:
+        """Returns the step for how far `place` lies along an axis that ends at `last`."""
         axis = MemoryAccess(None, self.nest.zero.shifted(stride), last)
-        return self.step("shift", "long", (place,), self.memory_access(axis))
+        return self.step(op, "long", (place,), self.memory_access(axis))
+
+    def only_where_zero(self, number: Linear, place: int) -> int:
+        """Returns the step that is `place` where the number is 0, and -1 elsewhere."""
+        nowhere = self.step("literal", "long", detail="-1.0")
+        return self.step("where", "long", (self._guard(number, 1), place, nowhere))
 
     def _gather(self, node: nodes.Gather, index: Index, guards: Guards) -> int:
         table, indices = node.sources
@@ -203,9 +209,9 @@ class Expansion:
         if extra:
             return list(range(extra))
         unused = [counter for counter in range(len(sizes)) if counter not in used]
-        if self._size_of(unused) == node.extent:
+        if self._size_of(unused) == node.extent and self.required_columns in (None, unused):
             return unused
-        if unused:
+        if unused or self.required_columns:
             raise MustStore(node)
         terms = node.sources[0]
         added = [terms.shape[i] for i in terms.order if i in node.axes and terms.shape[i] > 1]

@@ -186,14 +186,16 @@ def _loop(
 ) -> tuple[Loop, list[Address]]:
     leader, columns = made.leader, made.expansion.columns
     unit = Axis(1, (0,) * len(memory_accesses))
-    if isinstance(leader, Partial):
+    slices = leader.shape[-1] if isinstance(leader, Partial) else 1
+    is_by_columns = isinstance(leader, Partial) and columns is None
+    if isinstance(leader, Partial) and is_by_columns:
         columns = sorted(set().union(*(made.index[axis].counters for axis in leader.axes)))
     others = [i for i in range(len(made.expansion.nest.sizes)) if i not in (columns or ())]
     rows = _merged(made, memory_accesses, others)
     inner = _merged(made, memory_accesses, columns or []) or [unit]
     if columns is None:
         axes, loop = [*rows, unit, unit][: max(len(rows), 2)], Loop(POINTWISE, (), 2)
-    elif isinstance(leader, Partial):
+    elif is_by_columns:
         # A result has no stride along the terms. That place holds the stride of its slices.
         pairs = zip(memory_accesses, inner[0].strides, strict=True)
         steps = tuple(
@@ -202,13 +204,14 @@ def _loop(
         )
         across = rows.pop(0) if 0 in others else unit
         axes = [across, inner[0]._replace(strides=steps), *inner[1:], *rows]
-        loop = Loop(COLUMNS, (), 1 + len(inner), leader.shape[-1])
+        loop = Loop(COLUMNS, (), 1 + len(inner), slices)
     else:
-        axes, loop = [*inner, *rows], Loop(ROWS, (), len(inner))
-    addresses = [
-        Address(access.offset.start, tuple(axis.strides[index] for axis in axes), access.limit)
-        for index, access in enumerate(memory_accesses)
-    ]
+        axes, loop = [*inner, *rows], Loop(ROWS, (), len(inner), slices)
+    addresses = []
+    for index, (buffer, offset, limit, is_store) in enumerate(memory_accesses):
+        if loop.walk == ROWS and is_store and isinstance(buffer, Partial):
+            limit = buffer.strides[-1]  # see add_to_columns() in rows.metal
+        addresses.append(Address(offset.start, tuple(axis.strides[index] for axis in axes), limit))
     return loop._replace(
         sizes=tuple(axis.size for axis in axes), streams=_streams(memory_accesses)
     ), addresses

@@ -4,9 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mps_ops.compiler.ir import memory, nodes
+from mps_ops.compiler.ir import nodes
 from mps_ops.compiler.ir.nodes import KernelCall, Node
-from mps_ops.compiler.scheduling.candidates import CannotFuse, FusionCandidate, candidate_for
+from mps_ops.compiler.scheduling.candidates import (
+    CannotFuse,
+    FusionCandidate,
+    candidate_for,
+    may_ride_along,
+)
 from mps_ops.compiler.scheduling.cuts import first_cuts
 from mps_ops.compiler.scheduling.expansion import MustStore
 from mps_ops.compiler.scheduling.groups import Group, group_of
@@ -137,8 +142,10 @@ class _Packer:
 
         def is_sibling(bundle: _Bundle) -> bool:
             other, own = bundle.candidate.leader, alone.leader
-            if isinstance(other, KernelCall) or _work(bundle.candidate) != size:
+            if isinstance(other, KernelCall):
                 return False
+            if _work(bundle.candidate) != size:
+                return may_ride_along(own, other) and not producers.isdisjoint(bundle.after)
             if any(node.numel >= size for node in bundle.candidate.loaded & loaded):
                 return True
             # They share nothing but a launch, which is not worth holding much memory early for.
@@ -150,11 +157,13 @@ class _Packer:
             if early > _MOST_EARLY_BYTES:
                 return False
             is_alike = other.shape == own.shape and other.strides == own.strides
+            is_alike |= own.numel == other.numel and _finishes_slices(alone)
             return is_alike and bundle.after == producers
 
         latest_first = self._bundles[::-1]
         siblings = [b for b in latest_first if b not in producers and is_sibling(b)]
-        return [b for b in latest_first if b in producers] + siblings[:_SIBLINGS_TO_TRY]
+        feeding = sorted((b for b in latest_first if b in producers), key=_may_be_atens)
+        return feeding + siblings[:_SIBLINGS_TO_TRY]
 
     def _joined(self, host: _Bundle, root: Node) -> FusionCandidate | None:
         try:
@@ -163,6 +172,15 @@ class _Packer:
         except (MustStore, CannotFuse):
             return None
         return None if body and body.loop and len(body.loop.sizes) > most_axes() else joined
+
+
+def _finishes_slices(made: FusionCandidate) -> bool:
+    return any(isinstance(node, nodes.Partial) for node in made.loaded)
+
+
+def _may_be_atens(bundle: _Bundle) -> bool:
+    leader = bundle.candidate.leader
+    return not (isinstance(leader, KernelCall) and leader.primitive.is_always_ours)
 
 
 def _work(made: FusionCandidate) -> int:
@@ -192,5 +210,5 @@ def _further_results(bundle: _Bundle) -> list[Node]:
     """Returns all of a kernel call's Outputs, as its kernels fill the unused ones too."""
     call = bundle.candidate.leader
     used = {node.index: node for node in bundle.effects if isinstance(node, nodes.Output)}
-    every = memory.further_results(call) if isinstance(call, KernelCall) else []
+    every = call.outputs if isinstance(call, KernelCall) else []
     return [used.get(index, unused) for index, unused in enumerate(every, 1)]

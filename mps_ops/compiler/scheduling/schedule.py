@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mps_ops.compiler.ir import aten, layouts, nodes
+from mps_ops.compiler.ir import aten, composites, layouts, nodes
 from mps_ops.compiler.ir.nodes import Input, Node, SliceStore
 from mps_ops.compiler.ir.split_reductions import ReductionSplitter
 from mps_ops.compiler.scheduling.groups import Group
@@ -37,8 +37,12 @@ class Schedule:
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
         """No output is a view or an input. A new version of an input gives no result."""
-        splitter = ReductionSplitter(required_device().cores)
-        copies = nodes.rebuilt(outputs, {node: node for node in inputs}, splitter)
+        plain = composites.decomposed(outputs)
+        roots = [plain.get(node, node) for node in outputs]
+        splitter = ReductionSplitter(required_device().cores, nodes.ancestry(roots))
+        copies = nodes.rebuilt(roots, {node: node for node in inputs}, splitter)
+        if plain:
+            copies = {node: copies[own] for node, own in plain.items() if own in copies}
         self.groups = partition([copies[node] for node in outputs])
         stored = {*inputs, *(node for group in self.groups for node in group.results)}
         self.stored = [node for node, copy in copies.items() if copy in stored]
@@ -124,7 +128,8 @@ def run_on_aten(
         if group.call:
             pairs = zip(group.operands, tensors, strict=False)
             operands = (tensor.as_strided(node.shape, node.strides) for node, tensor in pairs)
-            found = aten.results_of(group.call, operands, ints) or [tensors[0].new_empty(0).float()]
+            found = aten.results_of(group.call, operands, floats, ints)
+            found = found or [tensors[0].new_empty(0).float()]
             return _with_epilogue(group, group.call, found, known, floats)
         stores = [root for root in group.roots if isinstance(root, SliceStore)]
         needed = [*group.results, *(node for store in stores for node in store.sources[::2])]

@@ -1,14 +1,20 @@
 """A convolution is ranked as the GEMM that it amounts to, with tiles and heuristics of its own."""
 
+import itertools
+import re
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
 
 from mps_ops.families.conv import heuristics, kernel_sets, shapes, tiles
-from mps_ops.families.conv.problem import ConvPass, ConvProblem
+from mps_ops.families.conv.args import ConvArgs
+from mps_ops.families.conv.problem import ConvPass, ConvProblem, ConvShape, WindowAxis
 from mps_ops.families.conv.workload import ConvWorkload
 from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.family import GemmFamily
 from mps_ops.families.gemm.heuristics import Choice
-from mps_ops.registry.family import BenchmarkShape
+from mps_ops.registry.family import BenchmarkShape, Call
 from mps_ops.registry.workload import Workload
 from mps_ops.runtime.device import Device
 
@@ -22,6 +28,7 @@ class ConvFamily(GemmFamily[ConvProblem]):
     self_tests = kernel_sets.KERNEL_SETS
     benchmark_shapes = shapes.BENCHMARK_SHAPES
     shape_example = "8x64x56x56,o128,k3,s2,p1"
+    incidental = GemmFamily.incidental + r"| (?!1x1 )\d+x\d+| (stride|dilation)\S+"
     split_limit = 256  # a weight's gradient sums over far more terms than MLX's GEMMs do
 
     def tiles(self, problem: ConvProblem) -> Sequence[GemmConfig]:
@@ -45,5 +52,16 @@ class ConvFamily(GemmFamily[ConvProblem]):
         own = heuristics.gains_from_matrix_units if problem.gathers else super().suits_matrix_units
         return own(problem)
 
+    def large_calls(self, dtype: torch.dtype, unit: int, scale: int) -> Iterator[Call]:
+        """All three passes in BHWC, with a window and without."""
+        blank: Any = {"dtype": dtype, "device": "meta", "memory_format": torch.channels_last}
+        for taps, role in itertools.product((3, 1), ConvPass):
+            axis = WindowAxis(max(unit // 8, 2), taps, before=taps // 2, after=taps // 2)
+            shape = ConvShape((2 if taps > 1 else 16) * scale, unit * scale, unit, 1, axis, axis)
+            source, other = (torch.empty(shape.of(name), **blank) for name in role.operands)
+            call = ConvArgs.on(role, shape, source, other)._replace(channels_last=True)
+            yield f"_conv_{role}", *call[1:]
+
     def parse_shape(self, text: str) -> BenchmarkShape | None:
-        return shapes.for_benchmarks(text, text) if "," in text else None
+        is_another_familys = re.search(r",(kv|q|nf4)", text) or "," not in text
+        return None if is_another_familys else shapes.for_benchmarks(text, text)

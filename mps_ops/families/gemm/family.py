@@ -5,15 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar, TypeVar
 
+import torch
+
 from mps_ops.families.gemm import heuristics, kernel_sets, shapes, tiles
 from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH, GemmConfig, MppConfig, ThinConfig
 from mps_ops.families.gemm.heuristics import Choice
 from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.families.gemm.split_k import max_splits
 from mps_ops.families.gemm.workload import GemmWorkload
-from mps_ops.registry.family import BenchmarkShape, Family, Ranking
+from mps_ops.registry.family import BenchmarkShape, Call, Family, KernelSet, Ranking
 from mps_ops.registry.workload import Workload
 from mps_ops.runtime.device import Device
+from mps_ops.runtime.integers import power_of_two
 
 _MIN_K_PER_SLICE = 256
 _MIN_K_FOR_DEFAULT_SPLIT = 2048  # our guess at where a second launch starts to pay
@@ -26,9 +29,10 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
     sources: ClassVar[Sequence[str]] = ("gemm/*.metal",)
     problem_type: ClassVar[type] = GemmProblem
     config_type = GemmConfig
-    self_tests = kernel_sets.KERNEL_SETS
+    self_tests: ClassVar[Sequence[KernelSet]] = kernel_sets.KERNEL_SETS
     benchmark_shapes = shapes.BENCHMARK_SHAPES
     shape_example = "512x768x3072"
+    incidental: ClassVar[str] = " plain| fused"
     split_limit = 32  # as in MLX
 
     def tiles(self, problem: SomeGemm) -> Sequence[GemmConfig]:
@@ -99,7 +103,7 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
         words = [
             str(problem.dtype).removeprefix("torch."),
             problem.orientation,
-            f"batch<={_power_of_two(problem.batch)} M<={_power_of_two(problem.m)}",
+            f"batch<={power_of_two(problem.batch)} M<={power_of_two(problem.m)}",
             f"N<={_half_octave(problem.n)} K<={_half_octave(problem.k)}",
             "aligned" if problem.a.vectorized and problem.b.vectorized else "unaligned",
             "fused" if problem.epilogue.saves_a_launch else "plain",
@@ -121,8 +125,12 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
         return None
 
     def aten_may_be_faster(self, problem: SomeGemm, device: Device) -> bool:
-        aten_may_be_wrong = device.family < 9 and problem.k >= 32767  # pytorch#195163
-        return heuristics.aten_may_be_faster(problem) and not aten_may_be_wrong
+        return heuristics.aten_may_be_faster(problem) and not self.aten_may_be_wrong(
+            problem, device
+        )
+
+    def aten_may_be_wrong(self, problem: SomeGemm, device: Device) -> bool:
+        return not problem.gathers and device.family < 9 and problem.k >= 32767  # pytorch#195163
 
     def suits_matrix_units(self, problem: SomeGemm) -> bool:
         return heuristics.gains_from_matrix_units(problem)
@@ -144,16 +152,21 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
                 return replace(config, swizzle=int(found[2] or 1), splits=int(found[3] or 1))
         return None
 
+    def large_calls(self, dtype: torch.dtype, unit: int, scale: int) -> Iterator[Call]:
+        """A linear layer, the gradient of its input, and that of its weight."""
+        side = 4 * unit * scale
+        square, tall = (torch.empty(n, side, dtype=dtype, device="meta") for n in (side, 8 * unit))
+        wide = tall.T.contiguous()
+        yield from (
+            ("matmul", *pair) for pair in ((square, tall.T), (square, wide), (square.T, wide))
+        )
+
     def parse_shape(self, text: str) -> BenchmarkShape | None:
         if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text, re.ASCII):
             return None
         return shapes.Shape(text, *map(int, text.split("x"))).for_benchmarks()
 
 
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def _half_octave(size: int) -> int:
-    above = _power_of_two(size)
+    above = power_of_two(size)
     return 3 * above // 4 if size <= 3 * above // 4 else above

@@ -52,11 +52,14 @@ class Matrices(NamedTuple):
     def spare_batch_axes(self) -> int:
         return _batch_axes() - len(self.batch_sizes)
 
-    def pack(self, swizzle: int = 1) -> bytes:
+    def fields(self, swizzle: int = 1) -> dict[str, object]:
         derived = {"swizzle_log": swizzle.bit_length() - 1, "batch_axes": len(self.batch_sizes)}
         fields = self._asdict()
         del fields["accesses"]
-        return parameters.pack(_PARAMS_FILE, "GemmParams", **derived, **fields)
+        return derived | fields
+
+    def pack(self, swizzle: int = 1) -> bytes:
+        return parameters.pack(_PARAMS_FILE, "GemmParams", **self.fields(swizzle))
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,10 @@ class Gemm:
             accesses=tuple(strides.transposed() for strides in old.accesses),
         )
         return replace(self, matrices=matrices, a=self.b, b=self.a)
+
+    @property
+    def operands(self) -> list[TensorMeta]:
+        return [self.a, self.b]
 
     @property
     def output_buffers(self) -> list[TensorMeta | ProgramParams]:

@@ -71,7 +71,7 @@ class GemmKernel(Kernel):
         swizzle = config.swizzle if config.can_swizzle else 1
         plan.launch(
             self,
-            [gemm.a, gemm.b, *gemm.output_buffers],
+            [*gemm.operands, *gemm.output_buffers],
             matrices.pack(swizzle),
             groups=(across * swizzle, cdiv(down, swizzle), matrices.batch),
             group_size=config.threads,

@@ -23,17 +23,19 @@ def plan_gemm(plan: Plan, gemm: Gemm, *, prefer_aten_until_tuned: bool = False) 
     )
 
 
-def try_config(plan: Plan, gemm: Gemm, config: GemmConfig) -> bool:
+def try_config(
+    plan: Plan, gemm: Gemm, config: GemmConfig, kernel_type: type[GemmKernel] = GemmKernel
+) -> bool:
     """Adds the config's launches, or returns False if one of its kernels is disabled."""
     problem = gemm.problem
     if isinstance(config, MppConfig) and not plan.can_use(mpp_probe(problem.dtype)):
         return False
     if gemm.matrices.spare_batch_axes and (depth := split_k.split_k_length(problem, config)):
-        kernels: Sequence[Kernel] = split_k.split_kernels(problem, config)
+        kernels: Sequence[Kernel] = split_k.split_kernels(problem, config, kernel_type)
         if usable := all(map(plan.can_use, kernels)):
-            split_k.launch_split(plan, gemm, config, depth)
+            split_k.launch_split(plan, gemm, config, depth, kernel_type)
         return usable
-    kernel = GemmKernel.for_problem(config, problem)
+    kernel = kernel_type.for_problem(config, problem)
     if usable := plan.can_use(kernel):
         kernel.launch(plan, gemm, config, problem.flops)
     return usable

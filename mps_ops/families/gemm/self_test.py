@@ -19,14 +19,26 @@ def sample_operands(
 ) -> dict[str, Tensor]:
     """Returns a and b, scaled so that the results are of order 1."""
     batch, m, n, k, dtype = problem.batch, problem.m, problem.n, problem.k, problem.dtype
+    a = sample_operand((batch, m, k), dtype, problem.a, generator, fenced=fenced)
+    b = sample_operand((batch, n, k), dtype, problem.b, generator, scale=k**-0.5, fenced=fenced)
+    return {"a": a, "b": b.mT}
 
-    def operand(outer: int, layout: OperandLayout, scale: float) -> Tensor:
-        fence = VECTOR_BYTES // dtype.itemsize * fenced if layout.vectorized else 1
-        shape = (batch, outer, k) if layout.k_contiguous else (batch, k, outer)
-        sample = fenced_sample(shape, dtype, generator, scale=scale, fence=fence)
-        return sample if layout.k_contiguous else sample.mT
 
-    return {"a": operand(m, problem.a, 1), "b": operand(n, problem.b, k**-0.5).mT}
+def sample_operand(
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    layout: OperandLayout,
+    generator: torch.Generator,
+    *,
+    scale: float = 1.0,
+    fenced: bool = True,
+) -> Tensor:
+    """The shape is (batch, outer, k)."""
+    batch, outer, k = shape
+    fence = VECTOR_BYTES // dtype.itemsize * fenced if layout.vectorized else 1
+    stored = shape if layout.k_contiguous else (batch, k, outer)
+    sample = fenced_sample(stored, dtype, generator, scale=scale, fence=fence)
+    return sample if layout.k_contiguous else sample.mT
 
 
 def gemm_self_test(

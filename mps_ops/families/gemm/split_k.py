@@ -80,14 +80,16 @@ def split_k_length(problem: GemmProblem, config: GemmConfig) -> int | None:
 
 
 def split_kernels(
-    problem: GemmProblem, config: GemmConfig
+    problem: GemmProblem, config: GemmConfig, kernel_type: type[GemmKernel]
 ) -> tuple[GemmKernel, SplitKReduceKernel]:
     partial = replace(problem, epilogue=Epilogue(widens=True))
     reduce = SplitKReduceKernel.of(problem.dtype, problem.epilogue)
-    return GemmKernel.for_problem(config, partial), reduce
+    return kernel_type.for_problem(config, partial), reduce
 
 
-def launch_split(plan: Plan, gemm: Gemm, config: GemmConfig, depth: int) -> None:
+def launch_split(
+    plan: Plan, gemm: Gemm, config: GemmConfig, depth: int, kernel_type: type[GemmKernel]
+) -> None:
     m, n, k, batch_sizes, a, b, *_ = gemm.matrices
     count = cdiv(k, depth)
     slices = plan.allocate((count, gemm.matrices.batch, m, n), torch.float32)
@@ -102,8 +104,9 @@ def launch_split(plan: Plan, gemm: Gemm, config: GemmConfig, depth: int) -> None
         last_k=k - (count - 1) * depth,
         last_slice=(count - 1) * gemm.matrices.batch,
     )
-    multiply, reduce = split_kernels(gemm.problem, config)
-    multiply.launch(plan, Gemm(sliced, gemm.a, gemm.b, slices), config, gemm.problem.flops)
+    multiply, reduce = split_kernels(gemm.problem, config, kernel_type)
+    partial = replace(gemm, matrices=sliced, out=slices, epilogue=None)
+    multiply.launch(plan, partial, config, gemm.problem.flops)
     reduce.launch(plan, gemm, slices, config)
 
 

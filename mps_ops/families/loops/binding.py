@@ -35,11 +35,6 @@ class Binding(NamedTuple):
     ) -> list[TensorMeta | ProgramParams]:
         """Returns PROGRAM_BUFFERS. `accesses` has the fields of the struct Access in `file`."""
         packed = b"".join(parameters.pack(file, "Access", **fields) for fields in accesses or [{}])
-        floats = []
-        for scalar in self.scalars or [0.0]:
-            if isinstance(scalar, CallFloat):
-                floats.append((scalar.position, len(packed)))
-            packed += _as_float32(0.0 if isinstance(scalar, CallFloat) else scalar)
         # The start is the first field of every struct Access.
         size = len(parameters.pack(file, "Access"))
         patches = tuple(
@@ -47,7 +42,17 @@ class Binding(NamedTuple):
             for index, address in enumerate(self.addresses)
             if address.moves_with
         )
-        return [*self.buffers, ProgramParams(packed, tuple(floats), patches)]
+        return [*self.buffers, with_floats(packed, self.scalars or [0.0])._replace(patches=patches)]
+
+
+def with_floats(packed: bytes, numbers: Sequence[Number]) -> ProgramParams:
+    """Appends the numbers as float32. The executor fills in those that change between calls."""
+    floats = []
+    for number in numbers:
+        if isinstance(number, CallFloat):
+            floats.append((number.position, len(packed)))
+        packed += _as_float32(0.0 if isinstance(number, CallFloat) else number)
+    return ProgramParams(packed, tuple(floats))
 
 
 def _as_float32(value: float) -> bytes:

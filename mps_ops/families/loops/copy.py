@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from mps_ops.codegen import parameters
-from mps_ops.codegen.assembly import METAL_TYPES, assemble
+from mps_ops.codegen.assembly import assemble
+from mps_ops.codegen.operations import STORED_AS
 from mps_ops.families.axes import Axis, merge_axes, strided_axes
 from mps_ops.families.samples import fenced_sample
 from mps_ops.registry.family import KERNEL_SETS, KernelSet
@@ -26,15 +27,15 @@ class CopyKernel(Kernel):
 
     @property
     def name(self) -> str:
-        return f"copy_{METAL_TYPES[self.dtype]}"
+        return f"copy_{STORED_AS[self.dtype]}"
 
     @property
     def source(self) -> str:
-        element = METAL_TYPES[self.dtype]
+        element = STORED_AS[self.dtype]
         return assemble("copy.metal", KERNEL_NAME=self.name, ELEMENT=element, THREADS=_THREADS)
 
     def self_test(self, generator: torch.Generator) -> SelfTest:
-        source = fenced_sample((5, 7, 19), self.dtype, generator).transpose(0, 1)
+        source = _sample((5, 7, 19), self.dtype, generator).transpose(0, 1)
         return _self_test(source)
 
 
@@ -44,11 +45,11 @@ class TransposeKernel(Kernel):
 
     @property
     def name(self) -> str:
-        return f"transpose_{METAL_TYPES[self.dtype]}"
+        return f"transpose_{STORED_AS[self.dtype]}"
 
     @property
     def source(self) -> str:
-        element = METAL_TYPES[self.dtype]
+        element = STORED_AS[self.dtype]
         return assemble(
             "transpose.metal",
             KERNEL_NAME=self.name,
@@ -58,7 +59,13 @@ class TransposeKernel(Kernel):
         )
 
     def self_test(self, generator: torch.Generator) -> SelfTest:
-        return _self_test(fenced_sample((2, 37, 45), self.dtype, generator).mT)
+        return _self_test(_sample((2, 37, 45), self.dtype, generator).mT)
+
+
+def _sample(shape: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    if dtype.is_floating_point:
+        return fenced_sample(shape, dtype, generator)
+    return torch.randint(100, shape, generator=generator, dtype=dtype)
 
 
 def _self_test(source: Tensor) -> SelfTest:
@@ -70,6 +77,13 @@ def dense_copy(plan: Plan, source: TensorMeta) -> TensorMeta:
     if out.numel and not try_transpose(plan, out, source):
         _launch_copy(plan, out, source)
     return out
+
+
+def dense_and_aligned(plan: Plan, source: TensorMeta, alignment_bytes: int = 1) -> TensorMeta:
+    """Returns the source itself if it is so, and otherwise a copy."""
+    is_dense = [axis.strides for axis in merge_axes(source.shape, source.strides)] in ([], [(1,)])
+    is_aligned = source.alignment_bytes % alignment_bytes == 0
+    return source if is_dense and is_aligned else dense_copy(plan, source)
 
 
 def try_transpose(plan: Plan, out: TensorMeta, source: TensorMeta) -> bool:

@@ -79,7 +79,7 @@ class Judge:
                 value = leaf if isinstance(leaf, Tensor) else leaf(*operands)
             value = value.to(_EXACT_DTYPES[kind])
             is_computed = kind == "float" and op not in _EXACT_LEAVES
-            may_have_cancelled = op in ("accumulator", "sum", "offset")
+            may_have_cancelled = op in ("accumulator", "sum", "offset", "column_sum")
             values.append(perturb(value, 2.0 * may_have_cancelled) if is_computed else value)
         return values
 

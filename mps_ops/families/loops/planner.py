@@ -34,7 +34,7 @@ class Loop(NamedTuple):
     walk: str
     sizes: tuple[int, ...]  # innermost first
     depth: int = 1  # how many of them a thread's pieces lie along
-    slices: int = 1  # of the terms, for COLUMNS
+    slices: int = 1  # of the terms, for COLUMNS; or of the rows, for ROWS with column sums
     streams: int = 1  # how many of its operands are large
 
 
@@ -69,6 +69,8 @@ def _as_dense_copy(loop: Loop, binding: Binding) -> tuple[TensorMeta, TensorMeta
 
 def _items_for(loop: Loop) -> int:
     """Returns enough elements per thread to hide memory latency without spilling registers."""
+    if loop.walk == ROWS and loop.slices > 1:  # The sums need registers too.
+        return 8 if math.prod(loop.sizes[: loop.depth]) <= 8 * _MAX_LANES else 16
     if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1):
         return 32  # This also halves each element's share of the cross-lane reductions.
     return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), VEC4)
@@ -94,6 +96,7 @@ class LoopKernel(Kernel):
             THREADS=_MAX_LANES if self.walk == ROWS else _THREADS,
             DEPTH=self.depth,
             ITEMS=self.items,
+            **{"COLUMN_SUMS": len(self.program.column_sums)} if self.walk == ROWS else {},
         )
 
     def launch(
@@ -120,7 +123,7 @@ class LoopKernel(Kernel):
             rounds = cdiv(lanes, row_lanes or _MAX_LANES)
             simdgroups = cdiv(lanes, rounds * SIMDGROUP_WIDTH)
             lanes = group_size = row_lanes or simdgroups * SIMDGROUP_WIDTH
-        threads = rows * slices * lanes
+        threads = (1 if self.program.column_sums else rows) * slices * lanes
         if threads >= INDEX_LIMIT:
             raise Unsupported(f"a loop over {loop.sizes} needs 2^31 threads or more")
         packed = parameters.pack(
@@ -177,7 +180,8 @@ class LoopKernel(Kernel):
                 sizes = (inner % 32, 37, *sizes[2:-1], 2)
             elif self.walk == ROWS and self.depth == 1 and inner > 2**8:
                 sizes = (inner * middle, rows)
-            loop = Loop(self.walk, tuple(sizes), self.depth, 2 if self.walk == COLUMNS else 1)
+            is_sliced = self.walk == COLUMNS or self.program.column_sums
+            loop = Loop(self.walk, tuple(sizes), self.depth, 2 if is_sliced else 1)
 
             def launch(plan: Plan, binding: Binding, loop: Loop = loop, lanes: int = lanes) -> None:
                 self.launch(plan, loop, binding, lanes)

@@ -47,20 +47,19 @@ class ProgramSample:
                 self.leaves[index] = self._leaf(op, int(detail), shape)
             elif op == "gather":
                 self.leaves[index] = self._gather(int(detail), shape)
-            elif op == "shift":
-                self.leaves[index] = self._shift(int(detail))
+            elif op in ("shift", "move"):
+                self.leaves[index] = self._shift(op, int(detail))
 
     def _gather(self, access: int, shape: Sequence[int]) -> Leaf:
         table = self.inputs[self.program.accesses[access].buffer or 0]
         offsets = self._leaf("position", access, shape)
         return lambda shift: table[offsets + shift]
 
-    def _shift(self, access: int) -> Leaf:
+    def _shift(self, op: str, access: int) -> Leaf:
         """Lets a gather move within its buffer's spare elements. A store has none, and stays."""
-        code, stores = self.program.instructions, self.program.stores
-        last = 0 if any(s.shift and code[s.shift].detail == access for s in stores) else _SHIFT - 1
-        self.addresses[access] = Address(1, (0,) * len(self.addresses[access].strides), last)
-        return lambda place: place.clamp(0, last)
+        stride, last = (1, _SHIFT - 1) if op == "shift" else (0, 2**32 - 1)
+        self.addresses[access] = Address(stride, (0,) * len(self.addresses[access].strides), last)
+        return lambda place: place.clamp(0, last) * stride
 
     def _leaf(self, op: str, access: int, shape: Sequence[int]) -> Tensor:
         start, strides = self.addresses[access][:2]
@@ -111,6 +110,7 @@ class LoopSample(ProgramSample):
         slices: int,
     ) -> None:
         self._shape, self._depth, self._slices = tuple(reversed(sizes)), depth, slices
+        self._is_by_columns = slices > 1 and not program.column_sums
         self._result_shapes = {
             Spread.FULL: self._shape,
             Spread.BY_PIECE: (*self._shape[:-1], 1),
@@ -122,10 +122,15 @@ class LoopSample(ProgramSample):
             self._result_shapes[program.accesses[store.access].spread] for store in program.stores
         ]
         for index, store in enumerate(program.stores):
-            if slices > 1 and store.instruction in program.reductions:
+            if self._is_by_columns and store.instruction in program.reductions:
                 self.shapes[index] = sizes[-1], slices, sizes[0]
                 strides = (1, sizes[0], *[0] * (depth - 2), slices * sizes[0])
                 self.addresses[store.access] = Address(0, strides)
+            elif store.instruction in program.column_sums:
+                self.shapes[index] = slices, *self._shape[1:]
+                strides = (*self.addresses[store.access].strides[:-1], 0)
+                self.addresses[store.access] = Address(0, strides, math.prod(sizes[:-1]))
+                self.leaves[store.instruction] = self._sum_columns
         results = [store.instruction for store in program.stores]
         self.judge = Judge(program, self.leaves, results, generator, self._reduce)
 
@@ -133,9 +138,13 @@ class LoopSample(ProgramSample):
         shape = self._result_shapes[spread]
         return [0 if n == 1 else step for n, step in zip(shape, dense_strides(shape), strict=True)]
 
+    def _sum_columns(self, terms: Tensor) -> Tensor:
+        terms = terms.expand(self._shape)
+        return torch.stack([terms[first :: self._slices].sum(0) for first in range(self._slices)])
+
     def _reduce(self, op: str, terms: Tensor, *centre: Tensor) -> Tensor:
         terms = terms.expand(self._shape)
-        if self._slices == 1:
+        if not self._is_by_columns:
             return reduce_in_torch(op, tuple(range(-self._depth, 0)), terms, *centre)
         terms = terms.flatten(1, -2)
         slices = (terms[:, first :: self._slices] for first in range(self._slices))

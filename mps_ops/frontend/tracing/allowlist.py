@@ -61,6 +61,7 @@ _OPERATOR_MODULES = {
     "torch.nn.functional",
     "mps_ops.functional",
     "mps_ops.nn.modules",
+    "mps_ops.nn.quantized_calls",
 }
 _QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype, logging.getLogger)
 _CACHED_FUNCTION = type(functools.cache(len))

@@ -82,7 +82,7 @@ class Placeholder(torch.Tensor):
         """Stops the trace at an instance attribute, or at a method patched onto Tensor."""
         member = getattr(torch.Tensor, name, MISSING)
         is_foreign = member is MISSING or name == "__dict__" or _is_patched(member)
-        if is_foreign and is_tracing():
+        if is_foreign and is_tracing() and state_of(self).tracer.watches_attributes:
             raise Untraceable(f"it reads a tensor's .{name}")
         return object.__getattribute__(self, name)
 

@@ -74,6 +74,8 @@ class _OnlyConstants(private_torch.DispatchMode):
 
 
 class Tracer(TorchFunctionMode):
+    watches_attributes = True  # that a user may have set on a tensor
+
     def __init__(self, options: Options, leaves: Sequence[object]) -> None:
         super().__init__()
         self.calls: list[Call] = []
@@ -245,7 +247,10 @@ class Tracer(TorchFunctionMode):
             raise Unfusable("it makes a tensor out of none on the GPU")
         nodes = {id(tensor): node_for(tensor) for tensor in tensors}
         given = mapped(_VALUES, lambda leaf: nodes.get(id(leaf)) or float_node(), (args, kwargs))
-        result = Lowering(self._options, autocast_dtype()).call(function, *given)
+        records = torch.is_grad_enabled() and any(
+            given.requires_grad for given in self._placeholders_by_id.values()
+        )
+        result = Lowering(self._options, autocast_dtype(), records).call(function, *given)
         return next((tensor for tensor in tensors if nodes[id(tensor)] is result), result)
 
     def _on_fakes(self, function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -267,7 +272,7 @@ class Tracer(TorchFunctionMode):
 
         self._fake_mode = self._fake_mode or private_torch.new_fake_mode()
         try:
-            with self._fake_mode:
+            with self._fake_mode, private_torch.fake_errors_unlogged():
                 args, kwargs = mapped(_VALUES, fake, (args, kwargs))
                 result = function(*args, **kwargs)
         except Exception as error:

@@ -12,6 +12,7 @@
 #define MSL_UNROLL _Pragma("GCC unroll 4")
 #define MSL_LIBM(name) __builtin_##name##f
 #define MSL_FAST_EXP __builtin_expf
+#define MSL_FAST_EXP2 __builtin_exp2f
 #define MSL_FAST_DIVIDE(x, y) ((x) / (y))
 #define MSL_NATIVE_CONVERSION(call)
 

@@ -7,7 +7,8 @@
 #define METAL_FUNC __forceinline__
 #define MSL_UNROLL _Pragma("unroll")
 #define MSL_LIBM(name) ::name##f
-#define MSL_FAST_EXP msl::flushing_exp
+#define MSL_FAST_EXP(x) msl::flushing_exp2((x) * 1.44269504f)
+#define MSL_FAST_EXP2 msl::flushing_exp2
 #define MSL_FAST_DIVIDE msl::flushing_divide
 #define MSL_AND_NATIVE_HALF
 #define MSL_NATIVE_CONVERSION(call)         \
@@ -18,8 +19,8 @@
 namespace msl {
 
 // Metal's fast functions flush denormals. CUDA's own spend several instructions on keeping them.
-METAL_FUNC float flushing_exp(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+METAL_FUNC float flushing_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 

@@ -13,6 +13,7 @@
 #define MSL_UNROLL
 #define MSL_LIBM(name) __builtin_##name##f
 #define MSL_FAST_EXP __builtin_expf
+#define MSL_FAST_EXP2 __builtin_exp2f
 #define MSL_FAST_DIVIDE(x, y) ((x) / (y))
 #define MSL_NATIVE_CONVERSION(call)
 #define MSL_NATIVE_HALF _Float16

@@ -250,21 +250,22 @@ METAL_FUNC vec<T, N> normalize(vec<T, N> x) {
 #define MSL_SAME_IN_BOTH_MODES                                                                     \
   using metal::abs, metal::acos, metal::acosh, metal::asin, metal::asinh, metal::atan,             \
       metal::atan2, metal::atanh, metal::ceil, metal::clamp, metal::copysign, metal::cos,          \
-      metal::cosh, metal::cospi, metal::exp10, metal::exp2, metal::fabs, metal::floor, metal::fma, \
-      metal::fmax, metal::fmin, metal::fmod, metal::fract, metal::log, metal::log10, metal::log2,  \
-      metal::max, metal::min, metal::pow, metal::powr, metal::rint, metal::round, metal::rsqrt,    \
+      metal::cosh, metal::cospi, metal::exp10, metal::fabs, metal::floor, metal::fma, metal::fmax, \
+      metal::fmin, metal::fmod, metal::fract, metal::log, metal::log10, metal::log2, metal::max,   \
+      metal::min, metal::pow, metal::powr, metal::rint, metal::round, metal::rsqrt,                \
       metal::saturate, metal::sin, metal::sincos, metal::sinh, metal::sinpi, metal::sqrt,          \
       metal::tan, metal::tanpi, metal::trunc;
 
 namespace precise {
 MSL_SAME_IN_BOTH_MODES
-using metal::divide, metal::exp, metal::tanh;
+using metal::divide, metal::exp, metal::exp2, metal::tanh;
 }  // namespace precise
 
 namespace fast {
 MSL_SAME_IN_BOTH_MODES
 MSL_REAL_2(divide, MSL_FAST_DIVIDE(x, y))
 MSL_REAL_1(exp, MSL_FAST_EXP(x))
+MSL_REAL_1(exp2, MSL_FAST_EXP2(x))
 // NaN above about 45, as on Apple's GPUs.
 MSL_REAL_1(tanh, (exp(2.0f * x) - 1.0f) / (exp(2.0f * x) + 1.0f))
 }  // namespace fast

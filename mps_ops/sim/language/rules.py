@@ -45,7 +45,7 @@ def check_tokens(program: Program, *, pedantic: bool) -> None:
         *_misplaced_threadgroup_variables(program),
         *_pointers_without_address_space(program),
         *_auto_parameters(program),
-        *_kernel_signatures(program),
+        *(_kernel_signatures(program) if pedantic else ()),  # MLX ships kernels that break it
         *_unqualified_methods(program),
     ]
     if errors:
