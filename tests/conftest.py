@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import mps_ops
+from mps_ops.compiler.ir import split_reductions
 from mps_ops.compiler.scheduling.groups import Group
 from mps_ops.families.conv import heuristics as conv_heuristics
 from mps_ops.families.gemm import heuristics
@@ -62,6 +63,12 @@ def products_on_stock(untuned_mac, monkeypatch):
     monkeypatch.setattr(heuristics, "LEAST_SIDE_FOR_ATEN", 1)
     monkeypatch.setattr(heuristics, "LEAST_FLOPS_FOR_ATEN", 1)
     monkeypatch.setattr(conv_heuristics, "aten_may_be_faster", lambda problem, device: True)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """No tensor is so small that its statistics across rows are taken in one kernel."""
+    monkeypatch.setattr(split_reductions, "_FEW_TERMS", 0)
 
 
 @pytest.fixture

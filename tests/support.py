@@ -1,5 +1,6 @@
 """Operands that are hard to get right, and the float64 reference."""
 
+import gc
 import math
 import os
 import subprocess
@@ -138,6 +139,19 @@ def cause_for_aten(problem, device, until_tuned=True):
     except Unsupported as reason:
         return reason.cause
     return None
+
+
+def python_calls(step):
+    events = []
+    gc.disable()  # a collection may run finalizers
+    with torch.autograd.set_multithreading_enabled(False):
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            step()
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+    return events.count("call")
 
 
 def run_python(code, *, simulated=True, check=True, **environment):

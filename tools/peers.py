@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils._cpp_embed_headers import _embed_headers
 
 from mps_ops.codegen.assembly import METAL_TYPES
@@ -13,10 +15,20 @@ from mps_ops.runtime.integers import cdiv
 from tools.wheels import macos_wheel
 
 MLX = "mlx-metal==0.32.5"
-_MLX_KERNELS = "mlx/backend/metal/kernels"
+MLX_KERNELS = "mlx/backend/metal/kernels"
 STEEL_HEADERS = ("bf16.h", "complex.h", "steel/gemm/gemm.h")
 # MLX's utils.h has this, but needs Apple's private builtins. Only a batched GEMM would call it.
-_BATCH_HELPER = "long elem_to_loc(uint, const constant int*, const constant long*, int);"
+BATCH_HELPER = "long elem_to_loc(uint, const constant int*, const constant long*, int);"
+
+
+class PeerLaunch(NamedTuple):
+    """The kernel's name is "peer". Bytes are parameters, and None leaves a slot unbound."""
+
+    source: str
+    constants: dict[int, int]
+    arguments: list[Tensor | bytes | None]
+    groups: Sequence[int]
+    group_size: Sequence[int]
 
 
 class SteelTile(NamedTuple):
@@ -38,12 +50,14 @@ class SteelGemm(NamedTuple):
 
 
 @functools.cache
+def with_mlx(*lines: str) -> str:
+    """Returns the lines, with every include of an MLX header inlined."""
+    spaced = [piece for line in lines for piece in (line, "\n")]
+    return _embed_headers(spaced, [macos_wheel(MLX) / "mlx" / "include"], set())
+
+
 def with_steel(*lines: str) -> str:
-    """Returns MLX's headers and then the lines, with every include of an MLX header inlined."""
-    includes = [f'#include "{_MLX_KERNELS}/{header}"' for header in STEEL_HEADERS]
-    folder = macos_wheel(MLX) / "mlx" / "include"
-    spaced = [piece for line in (*includes, *lines) for piece in (line, "\n")]
-    return _embed_headers(spaced, [folder], set())
+    return with_mlx(*(f'#include "{MLX_KERNELS}/{header}"' for header in STEEL_HEADERS), *lines)
 
 
 def steel_gemm(
@@ -51,12 +65,12 @@ def steel_gemm(
 ) -> SteelGemm:
     kernel = f"gemm<{METAL_TYPES[dtype]}, {', '.join(map(str, tile))}, false, true, float>"
     instantiation = f'template [[host_name("steel")]] [[kernel]] decltype({kernel}) {kernel};'
-    entry_point = f'#include "{_MLX_KERNELS}/steel/gemm/kernels/steel_gemm_fused.h"'
+    entry_point = f'#include "{MLX_KERNELS}/steel/gemm/kernels/steel_gemm_fused.h"'
     across, down = cdiv(n, tile.n), cdiv(m, tile.m)
     no_batch_and_no_addend = {10: 0, 100: 0, 110: 0}
     aligned = {200: m % tile.m == 0, 201: n % tile.n == 0, 202: k % tile.k == 0}
     return SteelGemm(
-        with_steel(_BATCH_HELPER, entry_point, instantiation),
+        with_steel(BATCH_HELPER, entry_point, instantiation),
         {**no_batch_and_no_addend, **aligned},
         # This is the layout of steel::GEMMParams.
         struct.pack(

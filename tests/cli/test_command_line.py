@@ -23,6 +23,7 @@ def test_demo():
     assert float(finished.stdout.split()[-1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_doctor(capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr()
@@ -34,7 +35,7 @@ def test_doctor(capsys):
     assert {"torch", "mps_ops", "python", "system"} == set(report["versions"])
     more_than_three = {
         **dict.fromkeys(("implicit GEMM", "MPP implicit GEMM", "depthwise", "fused loop"), 9),
-        **dict.fromkeys(("Winograd", "copy"), 6),
+        **dict.fromkeys(("Winograd", "copy", "attention backward", "pooling"), 6),
     }
     for family in report["families"]:
         assert family["name"] in printed.out
@@ -42,6 +43,7 @@ def test_doctor(capsys):
         assert len(family["checks"]) == expected
 
 
+@pytest.mark.slow
 @needs_simulator
 def test_doctor_names_a_failing_kernel(capsys, untried_kernels):
     from mps_ops.sim import executor
@@ -59,6 +61,19 @@ def test_bench_a_model(capsys):
     rows = json.loads(capsys.readouterr().out)["results"]
     assert [row["way"] for row in rows] == ["stock", "converted", "compiled", "both"]
     assert all(row["rate"] > 0 and 0 < row["error"] < 1e-4 for row in rows[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "ways"), [("llama-1b", "mps_ops stock mps_ops"), ("resnet-50", "mps_ops stock")]
+)
+def test_bench_a_training_step(model, ways, capsys):
+    assert main(["bench", "--model", model, "--train", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["training"]
+    assert [row["way"] for row in rows] == ways.split()
+    assert rows[0]["loss"] == pytest.approx(rows[1]["loss"], rel=2**-5)
+    assert main(["bench", "--train"]) == 1
+    assert capsys.readouterr().err == "--train needs --model.\n"
 
 
 def test_bench_names_a_missing_model_library(capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""What each released commit has stored still opens. write_fixtures.py made the folders here."""
+"""What each released commit has stored still opens. The two scripts here made the folders."""
 
 import json
 import pickle
@@ -9,6 +9,7 @@ import pytest
 import torch
 from fusion_support import assert_near
 from write_fixtures import TUNED, AllOperators
+from write_quantized_fixtures import IDS, AllModes
 
 import mps_ops
 from mps_ops.registry import measurements
@@ -26,9 +27,9 @@ def run_on_mps(module, *inputs):
 
 
 def having(name):
-    folders = [folder for folder in FOLDERS if (folder / name).exists()]
-    ids = [folder.name for folder in folders]
-    return pytest.mark.parametrize("file", [folder / name for folder in folders], ids=ids)
+    files = sorted(Path(__file__).parent.glob(f"*/{name}"))
+    assert files
+    return pytest.mark.parametrize("file", files, ids=lambda file: file.parent.name)
 
 
 @having("models.pt")
@@ -49,7 +50,7 @@ def test_a_pickled_model_is_still_converted(file):
     stored = torch.load(file, weights_only=False)
     model = stored["converted"]
     assert {type(module) for module in model.modules()} >= {
-        getattr(mps_ops.nn, name) for name in mps_ops.nn.__all__
+        getattr(mps_ops.nn, name) for name in mps_ops.nn.__all__ if "Quantized" not in name
     }
     assert all(tensor.is_contiguous() for tensor in model.state_dict().values())
     assert not model[0][0].weight.is_contiguous()
@@ -73,6 +74,35 @@ def test_an_exported_program_runs(file):
     assert len({node.target for node in program.graph.nodes if "mps_ops" in str(node.target)}) == 7
     expected = AllOperators()(*(tensor.double() for tensor in inputs))
     assert_near(run_on_mps(program.module(), *inputs), expected, roundings=4)
+
+
+@having("state.safetensors")
+def test_a_quantized_state_dict_loads(file):
+    from safetensors.torch import load_file
+
+    model, state = AllModes(), load_file(file)
+    expected = state.pop("expected")
+    torch.testing.assert_close(
+        *({k: v * 0 for k, v in x.items()} for x in (model.state_dict(), state))
+    )
+    model.load_state_dict(state)
+    assert_near(run_on_mps(model, IDS), expected)
+
+
+@having("quantized.pt")
+def test_pickled_quantized_models_run(file):
+    for model, expected in torch.load(file, weights_only=False):
+        assert_near(run_on_mps(model, IDS), expected)
+
+
+@having("quantized.pt2")
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 exported it")
+def test_an_exported_quantized_model_runs(file):
+    from safetensors.torch import load_file
+
+    expected = load_file(file.with_name("state.safetensors"))["expected"]
+    torch.testing.assert_close(torch.export.load(file).module()(IDS), expected)
 
 
 @having("objects.pickle")
@@ -109,3 +139,23 @@ def test_inductor_does_not_load_the_graphs_that_an_earlier_release_cached():
 
     module = torch.fx.symbolic_trace(torch.nn.ReLU())
     assert "mps_ops" in FxGraphHashDetails(module, [], {}, []).cache_key_tag
+
+
+@torch.no_grad()
+def test_an_optimized_model_its_cache_and_its_checkpoint():
+    import write_hf_fixtures
+
+    import mps_ops.hf
+
+    folder, ids = Path(__file__).with_name("hf_1"), write_hf_fixtures.IDS.to("mps")
+    model, cache, expected = torch.load(folder / "optimized.pt", weights_only=False)
+    with mps_ops.trace() as trace:
+        loaded = mps_ops.hf.load(folder / "checkpoint")(ids).logits
+    last = model(ids[:, 2:].cpu(), cache=cache).logits
+    assert "projections" in [launch.op for launch in trace.launches]
+    for actual, wanted in (
+        (loaded, expected),
+        (model.to("mps")(ids).logits, expected),
+        (last, expected[:, 2:]),
+    ):
+        torch.testing.assert_close(actual.cpu(), wanted, rtol=1e-4, atol=1e-4)

@@ -102,20 +102,22 @@ def run(build, *tensors):
 
 
 @pytest.mark.parametrize("width", [5, 8])
-@pytest.mark.parametrize(("start", "clamped"), [(3, 3), (9, 9), (10, 9), (2**40, 9), (-1, 0)])
-def test_a_store_at_a_device_scalar_stays_in_its_tensor(start, clamped, width, launches):
-    def build(cache, new, start):
-        updated = memory.slice_store(cache, new * 2, axis=1, start=start)
+@pytest.mark.parametrize("places", [(3, 4), (10, 0), (10, 11), (2**40, 9), (-1, 0)])
+def test_a_store_at_indices_stays_in_its_tensor(places, width):
+    def build(cache, new, indices):
+        updated = memory.index_store(cache, new * 2, 1, indices)
         return [updated * 2], {cache: updated}
 
     whole, new = fenced(3, 19, width, margin=0), fenced(3, 2, width, margin=0)
     expected = exact(whole)
-    expected[:, 4:15][:, clamped : clamped + 2] = exact(new) * 2
+    for row, place in enumerate(places):
+        if 0 <= place < 11:
+            expected[:, 4 + place] = exact(new)[:, row] * 2
     with mps_ops.trace() as trace:
-        (doubled,) = run(build, whole[:, 4:15], new, torch.tensor(start, device="mps"))
+        (doubled,) = run(build, whole[:, 4:15], new, torch.tensor(places, device="mps"))
     assert_near(whole, expected)
     assert_near(doubled, expected[:, 4:15] * 2)
-    assert launches(trace, 2)
+    assert len(trace.launches) == 2
 
 
 def test_an_embedding_fuses_and_clamps_its_indices(launches):
@@ -151,10 +153,10 @@ def test_a_gather_from_the_tensor_that_it_updates_reads_the_old_values():
     assert_near(rows, expected)
 
 
-def test_a_gather_has_no_gradient_yet():
-    table, indices = Input.like(torch.empty(3, 2)), Input.like(torch.zeros(4, 1).long())
+def test_a_gather_of_single_elements_has_no_gradient():
+    table, indices = Input.like(torch.empty(3, 2)), Input.like(torch.zeros(4, 2).long())
     rows = memory.gather(table, indices, 0)
-    with pytest.raises(Unfusable, match="no gradient for a gather"):
+    with pytest.raises(Unfusable, match="only for a gather of whole rows"):
         autodiff.gradients({rows: Input.like(rows)}, [table])
 
 

@@ -14,7 +14,7 @@ import torch
 from mps_ops.codegen.assembly import KERNELS
 from mps_ops.compiler.ir import shaping
 from mps_ops.compiler.ir.matmul import Matmul
-from mps_ops.compiler.ir.memory import call_primitive, further_results
+from mps_ops.compiler.ir.memory import call_primitive
 from mps_ops.compiler.ir.nodes import Node, Primitive
 from mps_ops.compiler.lowering.rules import Changed
 from mps_ops.families.gemm.epilogue import assemble_with, name_suffix
@@ -176,7 +176,7 @@ class ToyPrimitive(Primitive):
         plan_toy(plan, *results, x, codes, counts, position, epilogue)
 
     def vjp(self, call, grad, grad_of_weights):
-        (weights,) = further_results(call)
+        (weights,) = call.outputs
         return [Matmul(False)(grad, shaping.transpose(weights))]
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from fusion_support import assert_near
 from model_support import compiled
-from support import exact, fenced, needs_simulator
+from support import exact, fenced, needs_simulator, python_calls
 from torch import nn
 
 import mps_ops
 from mps_ops import _C
+from mps_ops.compiler.lowering.rules import RULES
 from mps_ops.runtime import tracing
 
 
@@ -44,19 +44,6 @@ class Model(nn.Module):
         return x
 
 
-def python_calls(step):
-    events = []
-    gc.disable()  # a collection may run finalizers
-    with torch.autograd.set_multithreading_enabled(False):
-        sys.setprofile(lambda frame, event, _: events.append(event))
-        try:
-            step()
-        finally:
-            sys.setprofile(None)
-            gc.enable()
-    return events.count("call")
-
-
 def calls_for_each_layer(step, attends=True):
     """`step` takes the model and the number of the call."""
     counts = []
@@ -83,8 +70,13 @@ def test_a_layer_enters_no_python_in_inference():
     assert calls_for_each_layer(lambda model, _: model(tokens(4))) == 0
 
 
-def test_a_layer_enters_little_python_in_training():
-    assert 0 < calls_for_each_layer(lambda model, _: model(tokens(4)).sum().backward()) <= 8
+def test_a_layer_enters_little_python_in_training(monkeypatch):
+    def step(model, _):
+        model(tokens(4)).sum().backward()
+
+    assert calls_for_each_layer(step) == 0
+    monkeypatch.delitem(RULES, F.scaled_dot_product_attention)  # so each layer has a stock call
+    assert 0 < calls_for_each_layer(step) <= 8
 
 
 @torch.no_grad()
@@ -103,7 +95,7 @@ def test_a_growing_cache_plans_nothing():
             actual = model(x, past)
         assert_near(actual, stock.double()(exact(x), exact(past)))
         assert length < 4 or misses() == before
-    assert [launch.op for launch in trace.launches].count("linear") == 4
+    assert [launch.op for launch in trace.launches] == ["projections", "linear"] * 2
     assert {kernel.cause for kernel in trace.stock if kernel.op == "cat"} == {
         "its size keeps changing"
     }

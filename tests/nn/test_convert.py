@@ -21,7 +21,8 @@ def converted_names(model):
 
 
 def test_the_public_names_are_those_of_the_manual():
-    assert " ".join(mps_ops.__all__) == "convert functional fuse nn registry revert sim trace tune"
+    names = "convert functional fuse nn quantize registry revert sim trace tune"
+    assert " ".join(mps_ops.__all__) == names
     assert issubclass(mps_ops.nn.Linear, nn.Linear)
     assert mps_ops.nn.Linear.__name__ == "Linear"
 

@@ -154,11 +154,11 @@ def test_launches_bytes_and_memory_at_real_sizes():
         from mps_ops.families.gemm.split_k import SCRATCH_LIMIT
 
         for name, way, all_ours, untuned, on_stock in (
-            ("gpt2", "compiled", (0.52, 0.42), (0.58, 0.50), 0.94),
-            ("llama-1b", "compiled", (0.45, 0.70), (0.42, 0.73), 0.97),
-            ("resnet-50", "both", (0.35, 0.40), (0.76, 0.63), 0.78),
+            ("gpt2", "compiled", (0.42, 0.40), (0.56, 0.50), 0.95),
+            ("llama-1b", "compiled", (0.33, 0.66), (0.42, 0.73), 0.97),
+            ("resnet-50", "both", (0.35, 0.40), (0.55, 0.47), 0.78),
             ("mobilenet-v2", "compiled", (0.40, 0.45), (0.37, 0.36), 0),
-            ("sd15-unet", "both", (0.70, 0.82), (0.78, 0.90), 0.79),
+            ("sd15-unet", "both", (0.58, 0.80), (0.65, 0.81), 0.68),
         ):
             if name == "llama-1b" and torch.__version__ < "2.12":
                 continue  # its Dynamo claims to export, so transformers builds a mask
@@ -173,6 +173,23 @@ def test_launches_bytes_and_memory_at_real_sizes():
                 assert max(cost.peak for cost in costs.values()) <= eager.peak + SCRATCH_LIMIT, case
                 if name in ("gpt2", "llama-1b"):
                     assert converted.launches.total() <= 0.7 * eager.launches.total(), case
+        """,
+        simulated=False,
+    )
+
+
+@slow
+def test_a_training_steps_launches_and_memory_at_real_sizes():
+    run_python(
+        """
+        from benchmarks.training_costs import costs_of
+
+        (lora, _), (qlora, held), (resnet, _) = map(costs_of, ("llama-1b", "llama-8b", "resnet-50"))
+        for way in "untuned", "all ours":
+            assert lora[way].launches.total() <= 0.25 * lora["eager"].launches.total()
+            assert lora[way].peak <= 0.35 * lora["eager"].peak
+            assert qlora[way].peak + held < 9e9
+            assert resnet[way].bytes.total() <= 1.05 * resnet["eager"].bytes.total()
         """,
         simulated=False,
     )

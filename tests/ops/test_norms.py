@@ -55,7 +55,7 @@ def test_opinfo_samples(name):
 @pytest.mark.parametrize(
     ("dtype", "order"), [(torch.bfloat16, None), (torch.float32, BHWC)], ids=["NCHW", "BHWC"]
 )
-def test_group_norm_with_its_activation(dtype, order):
+def test_group_norm_with_its_activation(dtype, order, as_if_large):
     x = fenced(2, 12, 5, 8, dtype=dtype, order=order, margin=0)
     result = check(
         lambda x, w, b: mps_ops.functional.group_norm(x, 2, w, b, activation="silu"),

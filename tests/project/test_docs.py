@@ -21,7 +21,10 @@ EXAMPLES = {
 OVERRUNS_ON_PURPOSE = "simulator.md"
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page != "README.md")) for page in EXAMPLES],
+)
 def test_the_examples_run(page, tmp_path):
     if page == OVERRUNS_ON_PURPOSE and sys.platform == "darwin":
         pytest.skip("a real GPU would not notice")

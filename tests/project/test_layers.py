@@ -10,9 +10,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # From the top. A module may import from its own layer and from those after it.
 # The simulator stands in for the GPU and plugs itself in, so nothing below may know of it.
-LAYERS = """__main__ cli __init__ sim _compat nn functional frontend tuning ops compiler families
-    registry codegen runtime requirements _C""".split()
-SHARED_FAMILIES = {"gemm", "loops"}
+LAYERS = """__main__ cli hf __init__ sim _compat nn functional frontend tuning ops compiler
+    families registry codegen runtime requirements _C""".split()
+SHARED_FAMILIES = {"gemm", "loops", "quantized"}
 
 
 def name_of(path):
@@ -63,7 +63,7 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(imports).prepare()
 
 
-def test_families_share_only_gemm_and_loops():
+def test_families_share_only_a_few_of_their_kind():
     crossings = [
         (source, target)
         for source, target in EDGES

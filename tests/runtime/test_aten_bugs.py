@@ -107,6 +107,7 @@ class Pooled(nn.Module):
             F.avg_pool2d(y, 3, 1, 1, count_include_pad=False),
             F.avg_pool1d(y.flatten(2), 2),
             F.adaptive_avg_pool2d(y, 2),
+            F.adaptive_avg_pool2d(y, 3),
             F.max_pool2d(y, 2),
             self.norm(y),
             torch.batch_norm(y, None, None, None, None, True, 0.1, 1e-5, False),
@@ -143,7 +144,7 @@ def test_the_backend_never_pools_a_slice_in_bhwc(is_sliced, products_on_stock):
 
     def function(x, weight):
         y = F.conv2d(x, weight)
-        return F.avg_pool2d(y.chunk(2, 1)[1] if is_sliced else y, 2)
+        return F.adaptive_avg_pool2d(y.chunk(2, 1)[1] if is_sliced else y, 3)  # which is stock's
 
     def watch(kernel, input, *args):
         seen.append(input.stride(1) == 1)
@@ -151,7 +152,7 @@ def test_the_backend_never_pools_a_slice_in_bhwc(is_sliced, products_on_stock):
 
     x, weight = fenced(2, 8, 4, 4, margin=0), fenced(8, 8, 1, 1, scale=0.3, margin=0)
     library = torch.library.Library("aten", "IMPL")
-    aten_bugs.wrap_mps_kernel(library, "avg_pool2d", watch)
+    aten_bugs.wrap_mps_kernel(library, "_adaptive_avg_pool2d", watch)
     try:
         assert_near(compiled(function)(x, weight), function(exact(x), exact(weight)))
     finally:

@@ -29,7 +29,7 @@ def make_stock_raise(monkeypatch, make_error):
     def fail(*_):
         raise make_error()
 
-    monkeypatch.setattr(Operator, "_strides", fail)
+    monkeypatch.setattr(Operator, "_check_bounds", fail)
 
 
 @pytest.mark.parametrize(

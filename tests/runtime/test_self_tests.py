@@ -248,7 +248,8 @@ def test_every_trial_notices_slightly_wrong_numbers(family, simulate, monkeypatc
 
     def with_one_input_off(self, generator):
         problem = self_test(self, generator)
-        problem.inputs[0].mul_(1.01)
+        first_not_normalized = int(family.name == "projections")
+        next(filter(torch.is_floating_point, problem.inputs[first_not_normalized:])).mul_(1.01)
         return problem
 
     monkeypatch.setattr(type(kernel), "self_test", with_one_input_off)

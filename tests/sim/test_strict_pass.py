@@ -112,11 +112,6 @@ RULES = {
         ),
         "all be uint or all be ushort",
     ),
-    "size_t as an argument": (twins("size_t", "ulong", parameters=", constant @& n"), "size_t"),
-    "size_t within an argument": (
-        twins("size_t", "ulong", before="struct P { @ n; };", parameters=", constant P& p"),
-        "size_t",
-    ),
     "a 32nd buffer": (twins("31", "30", parameters=", device int* p [[buffer(@)]]"), "past 30"),
     "one index for two buffers": (
         twins("5", "6", parameters=", device int* p [[buffer(5)]], device int* q [[buffer(@)]]"),
@@ -190,6 +185,19 @@ def test_metal_4_1_wants_a_space_on_methods():
     strict.check(Program(sound, 410), {})
     with pytest.raises(SyntaxError, match="must name an address space"):
         strict.check(Program(faulty, 410), {})
+
+
+@pytest.mark.parametrize("argument", ["@", "P"])
+def test_only_our_own_kernels_are_refused_a_size_t(argument):
+    from mps_ops.sim.language import strict
+    from mps_ops.sim.language.program import Program
+
+    parts = {"before": "struct P { @ n; };", "parameters": f", constant {argument}& n"}
+    faulty, sound = twins("size_t", "ulong", **parts)
+    strict.check(Program(faulty, 310), {})
+    strict.check(Program(sound, 310), {}, pedantic=True)
+    with pytest.raises(SyntaxError, match="size_t"):
+        strict.check(Program(faulty, 310), {}, pedantic=True)
 
 
 LIMIT = "[[max_total_threads_per_threadgroup(64)]]"
