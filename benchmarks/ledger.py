@@ -19,7 +19,7 @@ from mps_ops.registry.family import Problem
 from mps_ops.runtime import private_torch
 from mps_ops.runtime.plan import Launch, Unsupported
 from mps_ops.runtime.planned_call import PlannedCall
-from mps_ops.runtime.tensor_meta import TensorMeta
+from mps_ops.runtime.tensor_meta import TensorMeta, is_channels_last
 
 
 class Ledger(TorchDispatchMode):
@@ -51,6 +51,8 @@ class Ledger(TorchDispatchMode):
                     return OPERATORS[name].fall_back(str(reason), *given)
             return self._interpret(call)[0]
         result = op(*args, **(kwargs or {}))
+        if name == "conv2d" and is_channels_last(args[0]):  # as a Mac does from macOS 15
+            result = result.contiguous(memory_format=torch.channels_last)
         operands, results = leaves(Tensor, (args, kwargs)), leaves(Tensor, result)
         known = [tensor.untyped_storage() for tensor in operands]
         fresh = [
@@ -65,7 +67,8 @@ class Ledger(TorchDispatchMode):
             and any(tensor.is_meta and tensor.numel() for tensor in results)
         ):
             moved = [*results, *results] if name == "embedding" else [*operands, *results]
-            self.launches[name] += 1
+            # This one is a kernel for each of the input and the weight.
+            self.launches[name] += sum(args[-1][:2]) if name == "convolution_backward" else 1
             self.bytes[name] += sum(TensorMeta.of(tensor).nbytes for tensor in moved)
         return result
 

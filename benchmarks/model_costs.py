@@ -67,7 +67,7 @@ def _count(run: Counted, table: str) -> Ledger:
     ledger = Ledger()
     with (
         mock.patch.dict(os.environ, MPS_OPS_STRICT=str(int(table == ALL_OURS))),
-        mock.patch.object(measurements, "find", return_value=None),
+        mock.patch.object(measurements, "all_like", return_value={}),
         retargeted("meta", ledger.run_schedule),
     ):
         run(ledger)
@@ -127,7 +127,7 @@ def _print_table(table: str, costs_by_title: dict[str, Costs]) -> None:
     print()
 
 
-def _print_kinds(costs_by_title: dict[str, Costs]) -> None:
+def print_kinds(costs_by_title: dict[str, Costs]) -> None:
     for title, costs in costs_by_title.items():
         for way, ledger in costs.items():
             kinds = (
@@ -151,7 +151,7 @@ def main() -> None:
         costs_by_title = {title: tables[table] for title, tables in found.items()}
         _print_table(table, costs_by_title)
         if options.detail:
-            _print_kinds(costs_by_title)
+            print_kinds(costs_by_title)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Ways to compute x @ w.T on the GPU: ours and our peers', each under all of its settings."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -68,12 +68,21 @@ def our_candidates(x: Tensor, w: Tensor) -> dict[str, Contender]:
     return {str(config): ours(x, w, config=config) for config in candidates("linear", x, w)}
 
 
-def _returning(out: Tensor, launch: CudaLaunch) -> Contender:
+def _returning(out: Tensor, *launches: CudaLaunch) -> Contender:
     def run() -> Tensor:
-        launch()
+        for launch in launches:
+            launch()
         return out
 
     return run
+
+
+def peer(launches: Sequence[peers.PeerLaunch], out: Tensor) -> Contender:
+    bound = [
+        CudaLaunch(source, "peer", arguments, groups, group_size, constants)
+        for source, constants, arguments, groups, group_size in launches
+    ]
+    return _returning(out, *bound)
 
 
 def steel(x: Tensor, w: Tensor) -> dict[str, Contender]:
@@ -83,7 +92,7 @@ def steel(x: Tensor, w: Tensor) -> dict[str, Contender]:
         gemm = peers.steel_gemm(m, n, k, x.dtype, tile, swizzle_log)
         source = gemm.source
         if k * x.dtype.itemsize % 16 == 0:
-            source = _replaced(source, "short alignment = 1,", f"short alignment = {_WIDEST_READ},")
+            source = replaced(source, "short alignment = 1,", f"short alignment = {_WIDEST_READ},")
         out = x.new_full((m, n), torch.nan)
         arguments: list[Argument] = [x, w, None, out, gemm.parameters, None, None, None]
         launch = CudaLaunch(
@@ -93,7 +102,7 @@ def steel(x: Tensor, w: Tensor) -> dict[str, Contender]:
     return contenders
 
 
-def _replaced(text: str, old: str, new: str) -> str:
+def replaced(text: str, old: str, new: str) -> str:
     if old not in text:
         raise LookupError(f"MLX no longer has {old!r}")
     return text.replace(old, new)

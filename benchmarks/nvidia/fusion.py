@@ -12,7 +12,7 @@ from torch import Tensor
 import mps_ops
 from benchmarks.fusion_cases import CASES, Case
 from benchmarks.nvidia import tables
-from benchmarks.nvidia.timing import Work, capture_stream, time_all
+from benchmarks.nvidia.timing import Work, capture_stream, copy_bandwidth, time_all
 from mps_ops.compiler.scheduling.schedule import retargeted
 from mps_ops.compiler.trees import leaves
 from mps_ops.sim.nvidia import CudaGroups
@@ -56,20 +56,10 @@ def _measure(name: str, case: Case) -> tuple[dict[str, float], int]:
     del eager
     torch.compiler.reset()
     theirs = _passes(torch.compile(case.function, dynamic=False), case, operands, seeds)
-    source, target = (torch.empty_like(operands[0]).normal_() for _ in range(2))
     contenders = dict(
         zip(("ours", "ours back", "theirs", "theirs back"), (*ours, *theirs), strict=True)
     )
-    # The faster of two ways to copy.
-    times = time_all(
-        {
-            **contenders,
-            "copy": lambda: torch.mul(source, 1, out=target),
-            "memcpy": lambda: target.copy_(source),
-        }
-    )
-    times["copy"] = min(times["copy"], times.pop("memcpy")) / (2 * source.nbytes)
-    return times, sum(tensor.nbytes for tensor in (*operands, *outputs))
+    return time_all(contenders), sum(tensor.nbytes for tensor in (*operands, *outputs))
 
 
 def fusion() -> tables.Table:
@@ -87,7 +77,7 @@ def fusion() -> tables.Table:
             )
             forward = [
                 f"{1e6 * times['ours']:.1f}",
-                f"{moved * times['copy'] / times['ours']:.0%}",
+                f"{moved / copy_bandwidth() / times['ours']:.0%}",
                 f"{ratios[-1][0]:.2f}x",
             ]
             yield [name, *forward, f"{1e6 * times['ours back']:.1f}", f"{ratios[-1][1]:.2f}x"]

@@ -1,10 +1,13 @@
 """Runs kernels' first-use self-tests on an NVIDIA GPU, to put them before compute-sanitizer.
 
+python -m benchmarks.nvidia.self_tests [NAME ...]  # compiles them, which is slow under a tool
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor is an allocation of its own
 for tool in memcheck racecheck synccheck; do
   compute-sanitizer --tool $tool --report-api-errors no python -m benchmarks.nvidia.self_tests
 done
 """
+
+import sys
 
 import torch
 
@@ -16,10 +19,13 @@ from mps_ops.sim.nvidia import CudaPlan, this_gpu
 _VARIANTS_OF_A_TILE = 3
 
 
-def main() -> int:
+def main(*names: str) -> int:
+    """Takes the kernel sets whose names hold one of these; by default, all."""
     set_device(this_gpu())
     runs = []
     for family in KERNEL_SETS:
+        if names and not any(name in family.name for name in names):
+            continue
         if unsupported_reason := family.unsupported_reason(this_gpu()):
             print(f"{family.name}: skipped, as it {unsupported_reason}")
             continue
@@ -41,4 +47,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(main(*sys.argv[1:]))

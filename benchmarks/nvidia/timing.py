@@ -58,6 +58,15 @@ def _seconds(work: Work) -> float:
 
 
 @functools.cache
+def copy_bandwidth() -> float:
+    """The bytes a second that a large copy reads and writes, in the faster of two ways."""
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    ways = {0: lambda: target.copy_(source), 1: lambda: torch.mul(source, 1, out=target)}
+    return 2 * source.nbytes / min(time_all(ways).values())
+
+
+@functools.cache
 def ceiling(dtype: torch.dtype) -> float:
     """FLOP/s of the best of several loops that only multiply."""
     text = Path(__file__).with_name("ceiling.metal").read_text()
