@@ -257,7 +257,7 @@ def test_a_packed_head():
 
 
 @pytest.mark.parametrize(
-    ("reduction", "shape"), zip(REDUCTIONS, [(5, 37), (37,), (2, 37, 3)], strict=True)
+    ("reduction", "shape"), list(zip(REDUCTIONS, [(5, 37), (37,), (2, 37, 3)], strict=True))
 )
 def test_cross_entropy_of_stored_logits(reduction, shape):
     target, weight = targets(*shape[:1] * (len(shape) > 1), *shape[2:]), torch.rand(37)

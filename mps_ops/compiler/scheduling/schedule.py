@@ -159,12 +159,19 @@ def _with_epilogue(
     return [values[node] for node in group.results]
 
 
+def _fake(number: int, tensors: Sequence[Tensor], floats: object, ints: object) -> list[Tensor]:
+    """Modes such as opcheck's repeat a real call on fake tensors."""
+    blank = tensors[0].new_empty_strided
+    return [blank(x.shape, x.strides, dtype=x.dtype) for x in _schedules[number]._outputs]
+
+
 _SIGNATURE = "(int number, Tensor[] tensors, float[] floats, int[] ints) -> Tensor[]"
 _aten = dispatch.define_fallback(f"_aten_group{_SIGNATURE}", run_on_aten)
 _fused = dispatch.define(f"_fused{_SIGNATURE}")
 dispatch.implement(_fused, plan_schedule, label="fuse", runtime_ints=["ints"])
 _library = torch.library.Library("mps_ops", "FRAGMENT")
 _library.impl(_fused, torch.library.fallthrough_kernel, "Autograd")  # see compiler/compiled.py
+torch.library.register_fake(_fused, _fake, lib=_library)
 
 
 @dataclass
