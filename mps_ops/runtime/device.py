@@ -20,6 +20,11 @@ class Device:
     max_buffer_bytes: int = 2**32
     simulated: bool = False
 
+    @property
+    def has_fixed_registers(self) -> bool:
+        """M1 and M2 give a thread 128 at most. From M3 on, registers are taken from a cache."""
+        return self.family < 9
+
     def describe(self) -> str:
         kind = "simulated on the CPU" if self.simulated else "real GPU"
         macos = ".".join(map(str, self.macos_version))

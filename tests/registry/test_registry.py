@@ -194,3 +194,19 @@ def test_so_it_does_on_any_chip_and_weight(chip, k, n):
     plans = (planned(m, k, n, CHIPS[chip], DTYPES[k % 3]) for m in range(1, 701))
     names = {launch.kernel.name for plan in plans for launch in plan.launches}
     assert len(names) + chip.startswith("M5") <= 16  # and MPP's probe
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("chip", "unaligned", "depthwise"),
+    [("M2", "64x64x16 sg2x2", "depthwise 1x4"), ("M3", "64x64x16 sg1x2", "depthwise 2x4")],
+)
+def test_only_m1_and_m2_pass_over_tiles_that_spill(chip, unaligned, depthwise, simulate):
+    def first(op, *shapes, **options):
+        operands = (torch.empty(shape, dtype=torch.half, device="meta") for shape in shapes)
+        return str(candidates(op, *operands, **options)[0])
+
+    simulate(chip)
+    assert first("matmul", (1024, 768), (768, 1024)) == "64x64x16 sg1x2"
+    assert first("matmul", (1024, 768), (768, 1023)) == unaligned
+    assert first("conv2d", (8, 96, 56, 56), (96, 1, 3, 3), groups=96) == depthwise

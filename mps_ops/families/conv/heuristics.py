@@ -15,6 +15,8 @@ from mps_ops.runtime.device import Device
 # accuracy but save less, so it needs more channels to pay for its transforms.
 _MIN_PIXELS_FOR_WINOGRAD = 4096
 _MIN_CHANNELS_FOR_WINOGRAD = 512
+_MOST_UNROLLED_TAPS = 9  # see kernels/conv/depthwise.metal
+_MOST_HELD_PIXELS = 18  # of four channels, by one thread of an M1 or M2
 
 
 def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Choice]:
@@ -43,12 +45,25 @@ def preferred_tiles(problem: ConvProblem, device: Device) -> Iterator[Choice]:
 def _depthwise_tiles(problem: ConvProblem, device: Device) -> list[DepthwiseConfig]:
     """Returns the tiles that leave a threadgroup for each core, and always the smallest."""
     work = problem.batch * (problem.k if problem.role is ConvPass.WEIGHT_GRAD else problem.m)
-    return [
+    *others, smallest = tiles.DEFAULT_DEPTHWISE
+    larger = [
         tile
-        for tile in tiles.DEFAULT_DEPTHWISE
+        for tile in others
         if 4 * tile.threads * tile.tile_m * tile.tile_n * device.cores <= work
-        or tile == tiles.DEFAULT_DEPTHWISE[-1]
+        and not _would_spill(tile, problem, device)
     ]
+    return [*larger, smallest]
+
+
+def _would_spill(tile: DepthwiseConfig, problem: ConvProblem, device: Device) -> bool:
+    """The forward kernel unrolls a small window's rows, and so may hold all its inputs at once."""
+    down, across = problem.window_axes
+    is_unrolled = (
+        problem.role is ConvPass.FORWARD and down.taps * across.taps <= _MOST_UNROLLED_TAPS
+    )
+    lines = (tile.tile_m - 1) * down.stride + down.taps
+    pixels = lines * ((tile.tile_n - 1) * across.stride + across.taps)
+    return device.has_fixed_registers and is_unrolled and pixels > _MOST_HELD_PIXELS
 
 
 def aten_may_be_faster(problem: ConvProblem, device: Device) -> bool:

@@ -4,10 +4,10 @@ Each rule follows what another library ships or has published, and says which. W
 of them on an Apple GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mps_ops.families.gemm import tiles
-from mps_ops.families.gemm.configs import GemmConfig
+from mps_ops.families.gemm.configs import GemmConfig, SimdgroupConfig
 from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.runtime.device import Device
 
@@ -20,6 +20,9 @@ _RIDGE_FLOPS_PER_BYTE = 32
 
 _MIN_FLOPS_FOR_MATRIX_UNITS = 2**26  # fewer take an M5 about as long as ATen's launch does
 _MAX_BASE_CHIP_CORES = 10
+# These two are for one thread of an M1 or M2.
+_MOST_SUMS_WITH_ROOM_LEFT = 32
+_MOST_UNALIGNED_LOADS = 16  # in one step along K
 
 Choice = tuple[GemmConfig, str]  # with its reason
 
@@ -57,7 +60,11 @@ def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Choice]:
         yield _thin_tile(problem)
     if device.family >= FAMILY_WITH_MATRIX_UNITS:
         yield shrunk(_mpp_tile(problem), [tiles.MPP_SHORT, tiles.MPP_SMALL], problem, device)
-    yield shrunk(_simdgroup_tile(problem, device), [tiles.SMALL, tiles.TINY], problem, device)
+    tile, reason = _simdgroup_tile(problem, device)
+    if _would_spill(tile, problem, device):
+        tile, reason = tiles.SQUARE, f"{tile} would spill registers"
+    smaller = [x for x in (tiles.SMALL, tiles.TINY) if not _would_spill(x, problem, device)]
+    yield shrunk((tile, reason), smaller, problem, device)
 
 
 def _gemv_tile(problem: GemmProblem) -> Choice:
@@ -87,7 +94,7 @@ def _mpp_tile(problem: GemmProblem) -> Choice:
     return tiles.MPP_SQUARE, "metalBLAS's default tile on an M5 Pro"
 
 
-def _simdgroup_tile(problem: GemmProblem, device: Device) -> Choice:
+def _simdgroup_tile(problem: GemmProblem, device: Device) -> tuple[SimdgroupConfig, str]:
     if problem.m <= 24:
         return tiles.SHORT_16, "PyTorch's tile for M up to 24"
     if problem.m <= 48:
@@ -101,8 +108,19 @@ def _simdgroup_tile(problem: GemmProblem, device: Device) -> Choice:
     return tiles.SQUARE, "MLX's tile for float32 on base chips"
 
 
+def _would_spill(tile: SimdgroupConfig, problem: GemmProblem, device: Device) -> bool:
+    """An unaligned operand takes an address for each element. tools/registers checks this rule."""
+    if not device.has_fixed_registers:
+        return False
+    sides = (tile.tile_m, problem.a), (tile.tile_n, problem.b)
+    unaligned = tile.tile_k * sum(side for side, layout in sides if not layout.vectorized)
+    if tile.tile_m * tile.tile_n > _MOST_SUMS_WITH_ROOM_LEFT * tile.threads:
+        return bool(unaligned or problem.epilogue.program)
+    return unaligned > _MOST_UNALIGNED_LOADS * tile.threads
+
+
 def shrunk(
-    rule: Choice, smaller_tiles: list[GemmConfig], problem: GemmProblem, device: Device
+    rule: Choice, smaller_tiles: Sequence[GemmConfig], problem: GemmProblem, device: Device
 ) -> Choice:
     tile, reason = rule
     for smaller in smaller_tiles:

@@ -17,6 +17,7 @@ from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH
 from mps_ops.families.loops.binding import Address, Binding
 from mps_ops.families.loops.copy import try_transpose
 from mps_ops.families.loops.self_test import LoopSample, joint_self_test
+from mps_ops.runtime.device import Device
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import INDEX_LIMIT, Kernel, Plan, SelfTest, Unsupported
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
@@ -47,7 +48,7 @@ def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
     if math.prod(loop.sizes) >= INDEX_LIMIT:
         raise Unsupported(f"a loop over {math.prod(loop.sizes)} elements has 2^31 or more")
     if not (operands := _as_dense_copy(loop, binding)) or not try_transpose(plan, *operands):
-        kernel = LoopKernel(loop.walk, loop.depth, _items_for(loop), binding.program)
+        kernel = LoopKernel(loop.walk, loop.depth, _items_for(loop, plan.device), binding.program)
         kernel.launch(plan, loop, binding)
 
 
@@ -67,11 +68,11 @@ def _as_dense_copy(loop: Loop, binding: Binding) -> tuple[TensorMeta, TensorMeta
     return (out, source) if is_plain and not is_moved else None
 
 
-def _items_for(loop: Loop) -> int:
+def _items_for(loop: Loop, device: Device) -> int:
     """Returns enough elements per thread to hide memory latency without spilling registers."""
     if loop.walk == ROWS and loop.slices > 1:  # The sums need registers too.
         return 8 if math.prod(loop.sizes[: loop.depth]) <= 8 * _MAX_LANES else 16
-    if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1):
+    if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1) and not device.has_fixed_registers:
         return 32  # This also halves each element's share of the cross-lane reductions.
     return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), VEC4)
 
