@@ -17,7 +17,7 @@ from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import selection
 from mps_ops.registry.family import Problem
 from mps_ops.runtime import private_torch
-from mps_ops.runtime.plan import Launch, Unsupported
+from mps_ops.runtime.plan import Kernel, Launch, Unsupported
 from mps_ops.runtime.planned_call import PlannedCall
 from mps_ops.runtime.tensor_meta import TensorMeta, is_channels_last
 
@@ -34,6 +34,7 @@ class Ledger(TorchDispatchMode):
         self.launches: Counter[str] = Counter()
         self.bytes: Counter[str] = Counter()
         self.flops: Counter[str] = Counter()  # of planned problems, by "ours" or "aten"
+        self.kernels: set[Kernel] = set()  # ours
         self.peak = 0  # beyond the weights and the inputs
         self._held = 0
 
@@ -111,6 +112,7 @@ class Ledger(TorchDispatchMode):
         return tensor
 
     def _count(self, launch: Launch, buffers: Sequence[Tensor]) -> None:
+        self.kernels.add(launch.kernel)
         family = launch.kernel.name.partition("_")[0]
         self.launches[f"our {family}"] += 1
         self.bytes[f"our {family}"] += sum(buffer.nbytes for buffer in launch.buffers)
