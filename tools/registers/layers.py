@@ -87,7 +87,8 @@ def _linear(blank: Blank) -> Iterator[Layer]:
         return functional.linear(x, weight, bias, residual=residual, activation="gelu")
 
     few_rows = [(f"{rows} rows", rows, 4096, 4096) for rows in _FEW_ROWS]
-    for label, m, k, n in *REFERENCE_SHAPES, *few_rows, ("odd sides", 1501, 769, 3073):
+    odd = [(f"{rows} rows, odd sides", rows, 769, 3073) for rows in (*_FEW_ROWS, 1501)]
+    for label, m, k, n in *REFERENCE_SHAPES, *few_rows, *odd:
         yield label, fused, [blank(m, k), blank(n, k), blank(n), blank(m, n)]
         yield f"{label}, matmul", functional.matmul, [blank(m, k), blank(k, n)]
 

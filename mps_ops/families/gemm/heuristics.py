@@ -57,12 +57,13 @@ def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Choice]:
     if problem.m == 1:
         yield _gemv_tile(problem)
     elif problem.m <= 16:
-        yield _thin_tile(problem)
+        yield _thin_tile(problem, device)
     if device.family >= FAMILY_WITH_MATRIX_UNITS:
         yield shrunk(_mpp_tile(problem), [tiles.MPP_SHORT, tiles.MPP_SMALL], problem, device)
     tile, reason = _simdgroup_tile(problem, device)
     if _would_spill(tile, problem, device):
-        tile, reason = tiles.SQUARE, f"{tile} would spill registers"
+        reason = f"{tile} would spill registers"
+        tile = tiles.SQUARE if tile.tile_m == tiles.SQUARE.tile_m else tiles.SMALL
     smaller = [x for x in (tiles.SMALL, tiles.TINY) if not _would_spill(x, problem, device)]
     yield shrunk((tile, reason), smaller, problem, device)
 
@@ -76,9 +77,10 @@ def _gemv_tile(problem: GemmProblem) -> Choice:
     return tiles.GEMV_SHALLOW, "M=1: four outputs for each simdgroup, as in MLX"
 
 
-def _thin_tile(problem: GemmProblem) -> Choice:
+def _thin_tile(problem: GemmProblem, device: Device) -> Choice:
     reason = "M up to 16 is bound by memory; MLX and ggml have such a kernel too"
-    if problem.b.k_contiguous:
+    is_tight = device.has_fixed_registers and problem.dtype.itemsize == 2
+    if problem.b.k_contiguous or (is_tight and not problem.b.vectorized):  # a wide one would spill
         return tiles.THIN_8 if problem.m <= 8 else tiles.THIN_16, reason
     return tiles.THIN_8_WIDE if problem.m <= 8 else tiles.THIN_16_WIDE, reason
 
