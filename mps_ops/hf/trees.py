@@ -66,7 +66,8 @@ class Flattener:
             return _MAPPING, kind, tuple(map(self, value.values())), tuple(value)
         if kind in (list, set) or allowlist.is_tuple_type(kind):
             self.containers += [value] * (kind in (list, set))
-            return _SEQUENCE, kind, tuple(map(self, value))
+            parts = frozenset if kind is set else tuple  # A set's copy may have another order.
+            return _SEQUENCE, kind, parts(map(self, value))
         if kind is functools.partial:
             return _PARTIAL, kind, tuple(map(self, (value.func, value.args, value.keywords)))
         if allowlist.is_immutable(value):

@@ -222,6 +222,14 @@ def test_a_change_between_calls_is_noticed(llamas, change):
     assert not torch.allclose(before.logits[1], after.logits[1], atol=1e-2)
 
 
+def test_the_order_of_a_set_costs_no_replay(llamas):
+    """A module's set of buffer names has such an order under some hash seeds."""
+    before = for_a_token(python_calls, llamas[0])
+    llamas[0].model.marks = marks = set(range(7, 16, 8))
+    assert list(set(iter(marks))) != list(marks)
+    assert for_a_token(python_calls, llamas[0]) == before
+
+
 def test_hidden_states_come_and_cost_nothing_afterwards(llamas):
     before = for_a_token(python_calls, llamas[0])
     results = check_generation(*llamas, output_hidden_states=True)
