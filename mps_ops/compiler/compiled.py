@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mps_ops.compiler.ir import aten, autodiff, composites, layouts, memory, nodes
+from mps_ops.compiler.ir import aten, autodiff, composites, layouts, memory, nodes, traversal
 from mps_ops.compiler.ir.nodes import Input, Node
 from mps_ops.compiler.ir.split_reductions import statistics_to_keep
 from mps_ops.compiler.scheduling.schedule import Schedule
@@ -120,7 +120,7 @@ def _add_view(thunks: Thunks, view: Node | None, base: Slot) -> Slot:
 
 def _writes(updates: Mapping[Input, Node], results: Sequence[Node]) -> list[Node]:
     """Returns the last version of each updated input, with a store if it lies elsewhere so far."""
-    graph = nodes.ancestry([*results, *updates.values()]) if updates else ()
+    graph = traversal.ancestry([*results, *updates.values()]) if updates else ()
     latest = {node.storage: node for node in graph if isinstance(node, nodes.Updated)}
     return [
         value if value.storage is target else memory.slice_store(latest.get(target, target), value)
@@ -142,7 +142,7 @@ class _Training:
         first_order = filter(None, autodiff.gradients(seeds, self.wanted))
         # Only a second derivative reads these.
         operands = (x for call in self.live if composites.is_call(call) for x in call.sources)
-        backward = nodes.ancestry([*first_order, *operands], available.__contains__)
+        backward = traversal.ancestry([*first_order, *operands], available.__contains__)
         needed = (node for node in backward if node in available)
         self._stand_ins = {node: kept_by_value.get(node, node) for node in needed}
         self._originals = list(dict.fromkeys(self._stand_ins.values()))
@@ -180,7 +180,7 @@ class _Training:
     def _worth_keeping(self, roots: list[Node]) -> list[Node]:
         """Leaves out a plain result, which its receiver may well change in place."""
         saves_all = self._compiled.save_matmuls
-        graph, kept = nodes.ancestry(roots), list[Node]()
+        graph, kept = traversal.ancestry(roots), list[Node]()
         for node in graph:
             if isinstance(node, nodes.KernelCall) and (saves_all or node.primitive.saves_results):
                 kept += node, *node.outputs
@@ -237,7 +237,7 @@ class _Training:
         present = {node: grad for node, grad in found if grad is not None}
         saved = {node: Input.like(node) for node in self._originals}
         outputs = as_gradients_of(list(present), list(present.values()))
-        copies = nodes.rebuilt(
+        copies = traversal.rebuilt(
             outputs, {node: saved[kept] for node, kept in self._stand_ins.items()}
         )
         compiled = Compiled([*saved.values(), *seeds.values()], [copies[node] for node in outputs])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mps_ops.compiler.compiled import Compiled, as_gradients_of
-from mps_ops.compiler.ir import autodiff, layouts, nodes
+from mps_ops.compiler.ir import autodiff, layouts, nodes, traversal
 from mps_ops.compiler.ir.nodes import Input, Node, Unfusable
 from mps_ops.compiler.lowering.activations import FORMULAS
 from mps_ops.compiler.lowering.context import Context
@@ -214,7 +214,9 @@ def _gradients_from_results(call: _Call, *tensors: Node | None) -> list[Node]:
     seeds = {node: grad for node, grad in zip(results, tensors[:2], strict=True) if grad}
     grads = as_gradients_of(wanted, list(filter(None, autodiff.gradients(seeds, wanted))))
     kept = zip(results, filter(None, tensors[2:4]), strict=True)
-    copies = nodes.rebuilt(grads, {x: nodes.stored_as(own, strides=x.strides) for x, own in kept})
+    copies = traversal.rebuilt(
+        grads, {x: nodes.stored_as(own, strides=x.strides) for x, own in kept}
+    )
     return [copies[grad] for grad in grads]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mps_ops.codegen.operations import OPERATIONS, reduce_in_torch
-from mps_ops.compiler.ir import layouts, nodes
+from mps_ops.compiler.ir import layouts, nodes, traversal
 from mps_ops.compiler.ir.nodes import KernelCall, Node, SliceStore, StridedView, View
 from mps_ops.runtime.runtime_values import CallFloat, CallInt
 
@@ -34,7 +34,7 @@ def values_of(
     """Returns each root's value in any layout, by operations that autograd and vmap can see."""
     values = dict(known)
     results: dict[Node, Sequence[Tensor]] = {}
-    for node in nodes.ancestry(roots, known.__contains__):
+    for node in traversal.ancestry(roots, known.__contains__):
         if node in known:
             continue
         if isinstance(node, KernelCall) and not node.is_empty:

@@ -10,11 +10,11 @@ from mps_ops.compiler.ir.nodes import (
     Pointwise,
     Reduce,
     StridedView,
-    ancestry,
     pointwise,
     where,
 )
 from mps_ops.compiler.ir.split_reductions import spread_for
+from mps_ops.compiler.ir.traversal import ancestry
 
 
 def dependents(wanted: Iterable[Node], roots: Iterable[Node]) -> set[Node]:

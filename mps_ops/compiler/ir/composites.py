@@ -7,7 +7,7 @@ from typing import TypeGuard
 
 from torch import Tensor
 
-from mps_ops.compiler.ir import aten, nodes
+from mps_ops.compiler.ir import aten, nodes, traversal
 from mps_ops.compiler.ir.nodes import Input, KernelCall, Node, Primitive
 
 
@@ -42,8 +42,8 @@ def decomposed(roots: Sequence[Node]) -> dict[Node, Node]:
 
     changes = {
         node: functools.partial(result, call, index)
-        for call in nodes.ancestry(roots)
+        for call in traversal.ancestry(roots)
         if is_call(call)
         for index, node in enumerate([call, *call.outputs])
     }
-    return nodes.rewritten(roots, changes)
+    return traversal.rewritten(roots, changes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mps_ops.compiler.ir import nodes
+from mps_ops.compiler.ir import nodes, traversal
 from mps_ops.compiler.ir.nodes import Node, Scalar, Unfusable
 from mps_ops.compiler.lowering import (
     activations,
@@ -91,7 +91,7 @@ class Lowering(Context):
     def rewritten(self, outputs: Sequence[Node]) -> Callable[[Node], Node]:
         """Applies the rewrites that need the whole graph, and returns what became of each node."""
         updates = list(self.memory.updated_inputs.values())
-        latest = {node: node for node in nodes.ancestry([*outputs, *updates])}
+        latest = {node: node for node in traversal.ancestry([*outputs, *updates])}
 
         def apply(rewrite: Callable[[Sequence[Node]], Mapping[Node, Node]]) -> None:
             new = rewrite([latest[node] for node in (*outputs, *updates)])

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from mps_ops.compiler.ir import layouts, nodes, shaping
+from mps_ops.compiler.ir import layouts, nodes, shaping, traversal
 from mps_ops.compiler.ir.attention import AttentionPass, attention
 from mps_ops.compiler.ir.matmul import Matmul
 from mps_ops.compiler.ir.memory import call_primitive
@@ -24,8 +24,8 @@ Users = Mapping[Node, Sequence[Node]]
 
 def fuse_written_out(context: Context, roots: Sequence[Node]) -> dict[Node, Node]:
     """Replaces softmax(query @ key.mT * scale + mask) @ value, if its weights go nowhere else."""
-    graph = nodes.ancestry(roots)
-    users = nodes.users_in(graph)
+    graph = traversal.ancestry(roots)
+    users = traversal.users_in(graph)
 
     def is_attention(product: Node) -> bool:
         if not (steps := _steps_to_scores(product)):
@@ -42,7 +42,7 @@ def fuse_written_out(context: Context, roots: Sequence[Node]) -> dict[Node, Node
         return attention(args, is_training=context.records, prefer_aten_until_tuned=prefers_aten)
 
     found = filter(is_attention, filter(_is_matmul, graph))
-    return nodes.rewritten(roots, dict.fromkeys(found, fused))
+    return traversal.rewritten(roots, dict.fromkeys(found, fused))
 
 
 def _is_matmul(node: Node) -> bool:
@@ -87,7 +87,9 @@ def _steps_to_scores(product: Node) -> list[Node]:
     if not (path := _path_from(terms) if terms else []):
         return []
     inside = [path[-1]]
-    for node in nodes.ancestry(product.sources[:1], lambda node: node.serial <= path[-1].serial):
+    for node in traversal.ancestry(
+        product.sources[:1], lambda node: node.serial <= path[-1].serial
+    ):
         if any(source in inside for source in node.sources):
             inside.append(node)
     return [product, *reversed(inside)]
@@ -124,7 +126,7 @@ def _args_of(product: Node) -> AttentionArgs | None:
     query, value = scores.sources[0], product.sources[1]
     key = _transposed(scores.sources[1])
     is_alike = query.dtype == value.dtype and query.shape[:-3] == key.shape[:-3]
-    depends_on_scores = scores in nodes.ancestry(
+    depends_on_scores = scores in traversal.ancestry(
         [value, *masks], lambda x: x.serial < scores.serial
     )
     if not (is_alike and rules.has_supported_heads(query, value)) or depends_on_scores:
@@ -188,9 +190,9 @@ def _transposed(node: Node) -> Node:
 
 def elide_copies(roots: Sequence[Node], stay_stored: Container[Node]) -> dict[Node, Node]:
     """Has attention write its output in the layout of a copy that is its only reader."""
-    graph = nodes.ancestry(roots)
-    users = nodes.users_in(graph)
-    changes: dict[Node, nodes.Rewrite] = {}
+    graph = traversal.ancestry(roots)
+    users = traversal.users_in(graph)
+    changes: dict[Node, traversal.Rewrite] = {}
     for call in graph:
         if isinstance(call, KernelCall) and isinstance(call.primitive, AttentionPass):
             node: Node = call
@@ -199,10 +201,10 @@ def elide_copies(roots: Sequence[Node], stay_stored: Container[Node]) -> dict[No
             is_written = any(isinstance(user, nodes.Updated) for user in users[node])
             if nodes.is_plain_copy(node) and node not in stay_stored and not is_written:
                 changes.update(_relaid(call, node))
-    return nodes.rewritten(roots, changes)
+    return traversal.rewritten(roots, changes)
 
 
-def _relaid(call: KernelCall, copy: Node) -> Iterator[tuple[Node, nodes.Rewrite]]:
+def _relaid(call: KernelCall, copy: Node) -> Iterator[tuple[Node, traversal.Rewrite]]:
     assert isinstance(call.primitive, AttentionPass)
     last = call.rank - 1
     for outer in itertools.permutations(range(last)) if call.rank <= _MOST_AXES_TO_REORDER else ():

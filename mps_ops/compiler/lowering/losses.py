@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from mps_ops.compiler.ir import nodes, shaping
+from mps_ops.compiler.ir import nodes, shaping, traversal
 from mps_ops.compiler.ir.cross_entropy import LinearCrossEntropy, Loss
 from mps_ops.compiler.ir.matmul import Matmul
 from mps_ops.compiler.ir.memory import call_primitive
@@ -99,15 +99,15 @@ def join_heads(context: Context, roots: Sequence[Node]) -> dict[Node, Node]:
     """Takes each product whose logits go nowhere but into a loss."""
     if not context.losses:
         return {}
-    graph, new, changes = nodes.ancestry(roots), dict[Node, Node](), {}
-    users = nodes.users_in(graph)
+    graph, new, changes = traversal.ancestry(roots), dict[Node, Node](), {}
+    users = traversal.users_in(graph)
     written = {target.storage for node in graph for target in node.overwritten}
     for end, found in context.losses.items():
         head = _head_behind(found.logits, found.loss)
-        is_private = head and users[end] and nodes.leads_only_to(head.call, end, users, roots)
+        is_private = head and users[end] and traversal.leads_only_to(head.call, end, users, roots)
         if head and is_private and written.isdisjoint(x.storage for x in head.call.sources):
             changes[end] = functools.partial(_joined, head, found, new)
-    return nodes.rewritten(roots, changes, new)
+    return traversal.rewritten(roots, changes, new)
 
 
 def _joined(head: _Head, found: FoundLoss, new: dict[Node, Node], own: Node) -> Node:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from mps_ops.compiler.ir import layouts, nodes, shaping
+from mps_ops.compiler.ir import layouts, nodes, shaping, traversal
 from mps_ops.compiler.ir.low_rank import LowRankUpdate
 from mps_ops.compiler.ir.matmul import Matmul
 from mps_ops.compiler.ir.memory import call_primitive
@@ -39,7 +39,7 @@ class _Update(NamedTuple):
 def fuse_updates(roots: Sequence[Node]) -> dict[Node, Node]:
     new: dict[Node, Node] = {}
     changes = {found.end: functools.partial(found.rewritten, new) for found in _updates(roots)}
-    return nodes.rewritten(roots, changes, new)
+    return traversal.rewritten(roots, changes, new)
 
 
 def first_products(roots: Sequence[Node]) -> set[Node]:
@@ -47,10 +47,10 @@ def first_products(roots: Sequence[Node]) -> set[Node]:
 
 
 def _updates(roots: Sequence[Node]) -> Iterator[_Update]:
-    graph = nodes.ancestry(roots)
+    graph = traversal.ancestry(roots)
     if not any(map(_has_low_rank, graph)):
         return
-    users = nodes.users_in(graph)
+    users = traversal.users_in(graph)
     for root in roots:
         users[root].append(root)
     written = {target.storage for node in graph for target in node.overwritten}

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mps_ops.compiler.ir import layouts, nodes, shaping
+from mps_ops.compiler.ir import layouts, nodes, shaping, traversal
 from mps_ops.compiler.ir.matmul import Matmul
 from mps_ops.compiler.ir.memory import call_primitive
 from mps_ops.compiler.ir.nodes import Input, KernelCall, Node
@@ -64,7 +64,7 @@ class _Launch:
 
 
 def join_projections(origins: Origins, roots: Sequence[Node]) -> dict[Node, Node]:
-    graph = nodes.ancestry(roots)
+    graph = traversal.ancestry(roots)
     siblings: dict[tuple[Node, Format | None], list[_Linear]] = defaultdict(list)
     inputs: dict[object, Node] = {}  # Each block of a UNet activates the same time embedding.
     for linear in filter(None, map(_as_linear, graph)):
@@ -79,19 +79,21 @@ def join_projections(origins: Origins, roots: Sequence[Node]) -> dict[Node, Node
         runs += (
             (input, format, own[i:][:MOST_PRODUCTS]) for i in range(0, len(own), MOST_PRODUCTS)
         )
-    users = nodes.users_in(graph)
+    users = traversal.users_in(graph)
     gates = {node: gate for node in graph if (gate := origins.gate_behind(node))}
     written = {target.storage for node in graph for target in node.overwritten}
 
     new: dict[Node, Node] = {}
-    changes: dict[Node, nodes.Rewrite] = {}
+    changes: dict[Node, traversal.Rewrite] = {}
     for input, format, linears in runs:
         calls = [linear.call for linear in linears]
         plain = Projections(format, tuple(linear.product() for linear in linears))
         gated = (
             launch
             for launch in _gated(linears, gates)
-            if all(nodes.leads_only_to(call, launch.replaced[0], users, roots) for call in calls)
+            if all(
+                traversal.leads_only_to(call, launch.replaced[0], users, roots) for call in calls
+            )
         )
         launch = next(gated, _Launch(linears, plain, calls))
         normal = input.sources[0] if isinstance(input, nodes.Reshape) else input
@@ -105,7 +107,7 @@ def join_projections(origins: Origins, roots: Sequence[Node]) -> dict[Node, Node
         if is_stable and (launch.norm or len(launch.linears) > 1):
             for index, node in enumerate(launch.replaced):
                 changes[node] = functools.partial(launch.result, index, new)
-    return nodes.rewritten(roots, changes, new)
+    return traversal.rewritten(roots, changes, new)
 
 
 def _gated(

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from mps_ops.codegen.operations import cast_name, is_16_bit
-from mps_ops.compiler.ir import nodes
+from mps_ops.compiler.ir import nodes, traversal
 from mps_ops.compiler.ir.nodes import KernelCall, Node, Pointwise, Reduce, View
 
 # These rules' results can change a lot when an operand is rounded. Softmax is among them, because
@@ -47,7 +47,9 @@ def round_operands(results: Iterable[Node]) -> None:
 
 def round_as_eager(value: Node) -> None:
     """Rounds the value and everything it depends on, back to the inputs and the kernel calls."""
-    for node in nodes.ancestry([value], lambda node: node.is_exact or isinstance(node, KernelCall)):
+    for node in traversal.ancestry(
+        [value], lambda node: node.is_exact or isinstance(node, KernelCall)
+    ):
         if _is_copy(node) and is_16_bit(node.dtype) and not _fits(node.sources[0], node.dtype):
             assert isinstance(node, Pointwise)
             node.op = cast_name(node.dtype)

@@ -2,7 +2,7 @@
 
 import torch
 
-from mps_ops.compiler.ir import layouts, memory, nodes, shaping
+from mps_ops.compiler.ir import layouts, memory, nodes, shaping, traversal
 from mps_ops.compiler.ir.nodes import Input, Node, StridedView, Unfusable, View
 from mps_ops.compiler.lowering.promotion import finished_as
 
@@ -34,7 +34,7 @@ class Memory:
         origin, target = self._origin(target), self.current(target)
         if isinstance(origin, nodes.Scalar) or _overlaps(origin) or _overlaps(target):
             raise Unfusable("it updates a CPU tensor, or one whose elements share memory")
-        views = nodes.ancestry([target], lambda node: not isinstance(node, View))
+        views = traversal.ancestry([target], lambda node: not isinstance(node, View))
         if any(isinstance(view, StridedView) and view.detaches for view in views):
             raise Unfusable("it updates a tensor behind autograd's back")
         latest = self._new_version(origin, target, value)

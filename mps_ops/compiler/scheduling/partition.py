@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mps_ops.compiler.ir import nodes
+from mps_ops.compiler.ir import nodes, traversal
 from mps_ops.compiler.ir.nodes import KernelCall, Node
 from mps_ops.compiler.scheduling.candidates import (
     CannotFuse,
@@ -39,7 +39,7 @@ class _Bundle:
 
 def partition(outputs: Sequence[Node]) -> list[Group]:
     """Returns the groups in the order in which to run them. No output is a view or an input."""
-    graph = nodes.ancestry(outputs)
+    graph = traversal.ancestry(outputs)
     stored = first_cuts(graph, outputs)
     empty = [node for node in graph if _is_empty(node) and node in stored]
     filled = [node for node in graph if not _is_empty(node)]
@@ -129,7 +129,7 @@ class _Packer:
     def _last_reader(self, stale: Node, root: Node) -> Node:
         """Returns the last node, before the write, through which the root reads the old value."""
         readers, write = [stale], self._overwriters[stale]
-        for node in nodes.ancestry(root.sources, self._stored.__contains__):
+        for node in traversal.ancestry(root.sources, self._stored.__contains__):
             if node not in self._stored and any(source in readers for source in node.sources):
                 readers.append(node)
         cuts = [node for node in readers[1:] if node is node.base and node.serial < write.serial]

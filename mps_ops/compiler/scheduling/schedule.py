@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mps_ops.compiler.ir import aten, composites, layouts, nodes
+from mps_ops.compiler.ir import aten, composites, layouts, nodes, traversal
 from mps_ops.compiler.ir.nodes import Input, Node, SliceStore
 from mps_ops.compiler.ir.split_reductions import ReductionSplitter
 from mps_ops.compiler.scheduling.groups import Group
@@ -39,8 +39,8 @@ class Schedule:
         """No output is a view or an input. A new version of an input gives no result."""
         plain = composites.decomposed(outputs)
         roots = [plain.get(node, node) for node in outputs]
-        splitter = ReductionSplitter(required_device().cores, nodes.ancestry(roots))
-        copies = nodes.rebuilt(roots, {node: node for node in inputs}, splitter)
+        splitter = ReductionSplitter(required_device().cores, traversal.ancestry(roots))
+        copies = traversal.rebuilt(roots, {node: node for node in inputs}, splitter)
         if plain:
             copies = {node: copies[own] for node, own in plain.items() if own in copies}
         self.groups = partition([copies[node] for node in outputs])
@@ -152,7 +152,7 @@ def _with_epilogue(
     if others := [node for node in group.results if node not in values]:
         if group not in _remainders:
             inputs: dict[Node, Node] = {node: Input.like(node) for node in (call, *known)}
-            copies = nodes.rebuilt(others, inputs)
+            copies = traversal.rebuilt(others, inputs)
             _remainders[group] = Schedule(list(inputs.values()), [copies[node] for node in others])
         rest = _remainders[group].bound()([values[call], *known.values()], floats, ())
         values.update(zip(others, rest, strict=True))
