@@ -166,3 +166,18 @@ def run_python(code, *, simulated=True, check=True, **environment):
     )
     assert not check or finished.returncode == 0, finished.stderr
     return finished
+
+
+def run_peer(*launches):
+    from mps_ops.sim.compile_shader import ShaderLibrary
+
+    def buffer(argument):
+        if isinstance(argument, bytes):
+            return torch.frombuffer(bytearray(argument), dtype=torch.uint8).to("mps")
+        return fenced(16, margin=0) if argument is None else argument
+
+    for source, constants, arguments, groups, group_size in launches:
+        groups, group_size = ([*sizes, 1, 1][:3] for sizes in (groups, group_size))
+        threads = [count * size for count, size in zip(groups, group_size, strict=True)]
+        kernel = ShaderLibrary(source, constants).peer
+        kernel(*map(buffer, arguments), threads=threads, group_size=group_size)

@@ -11,18 +11,7 @@ from torch import Tensor
 
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.runtime.integers import cdiv
-from tools.peers import MLX_KERNELS, PeerLaunch, with_mlx
-
-# MLX's utils.h has this, but needs Apple's private builtins.
-_LIMITS = """template <typename T> struct Limits {
-  static constexpr constant float finite_min = -FLT_MAX;
-};"""
-
-
-def _source(header: str, kernel: str) -> str:
-    instantiation = f'template [[host_name("peer")]] [[kernel]] decltype({kernel}) {kernel};'
-    includes = (f'#include "{MLX_KERNELS}/{file}"' for file in ("bf16.h", header))
-    return with_mlx(next(includes), _LIMITS, next(includes), instantiation)
+from tools.peers import PeerLaunch, mlx_source
 
 
 def steel(
@@ -49,7 +38,7 @@ def steel(
     )
     aligned = {200: queries % down == 0, 201: keys % across == 0}
     return PeerLaunch(
-        _source("steel/attn/kernels/steel_attention.h", kernel),
+        mlx_source(kernel, "steel/attn/kernels/steel_attention.h"),
         {**aligned, 300: 0, 301: is_causal, 302: sinks is not None, 303: 0, 304: window},
         [query, key, value, out, parameters, None, None, sinks, None],
         (cdiv(queries, down), heads, batch),
@@ -70,7 +59,7 @@ def vector(
     def launch(
         kernel: str, arguments: Sequence[Tensor | bytes | None], *shape: Sequence[int]
     ) -> PeerLaunch:
-        return PeerLaunch(_source("sdpa_vector.h", kernel), constants, [*arguments], *shape)
+        return PeerLaunch(mlx_source(kernel, "sdpa_vector.h"), constants, [*arguments], *shape)
 
     if not blocks:
         arguments = query, key, value, out, struct.pack("i", group), *shared

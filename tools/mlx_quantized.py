@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.families.quantized.formats import PackedWeight
-from tools.peers import BATCH_HELPER, MLX_KERNELS, PeerLaunch, with_mlx
+from tools.peers import STEEL_HEADERS, PeerLaunch, mlx_source
 
 # These are of other kernels, and the translator does not know them.
 _QUADGROUP_ATTRIBUTES = re.compile(r"\[\[\w*quadgroup\w*\]\]")
@@ -18,12 +18,10 @@ def qmv(input: Tensor, weight: PackedWeight, out: Tensor) -> PeerLaunch:
     outputs, inputs = weight.shape
     settings = f"{METAL_TYPES[input.dtype]}, {weight.group_size}, {weight.bits}, false, false"
     kernel = f"affine_qmv_fast<{settings}>"
-    instantiation = f'template [[host_name("peer")]] [[kernel]] decltype({kernel}) {kernel};'
-    headers = "bf16.h", "complex.h", "steel/gemm/gemm.h", "quantized_utils.h", "quantized.h"
-    includes = (f'#include "{MLX_KERNELS}/{header}"' for header in headers)
+    source = mlx_source(kernel, *STEEL_HEADERS, "quantized_utils.h", "quantized.h")
     sizes = (struct.pack("i", size) for size in (inputs, outputs))
     return PeerLaunch(
-        _QUADGROUP_ATTRIBUTES.sub("", with_mlx(BATCH_HELPER, *includes, instantiation)),
+        _QUADGROUP_ATTRIBUTES.sub("", source),
         dict.fromkeys((200, 201, 202), 1),
         [*weight[:3], input, out, *sizes, *[None] * 8],
         (len(input), outputs // 8),

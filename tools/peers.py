@@ -2,23 +2,24 @@
 
 import dataclasses
 import functools
-import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils._cpp_embed_headers import _embed_headers
 
-from mps_ops.codegen.assembly import METAL_TYPES
-from mps_ops.runtime.integers import cdiv
 from tools.wheels import macos_wheel
 
 MLX = "mlx-metal==0.32.5"
 MLX_KERNELS = "mlx/backend/metal/kernels"
-STEEL_HEADERS = ("bf16.h", "complex.h", "steel/gemm/gemm.h")
-# MLX's utils.h has this, but needs Apple's private builtins. Only a batched GEMM would call it.
-BATCH_HELPER = "long elem_to_loc(uint, const constant int*, const constant long*, int);"
+STEEL_HEADERS = ("complex.h", "steel/gemm/gemm.h")
+# MLX's utils.h has these, but needs Apple's private builtins. Only a batch would call the first.
+_UTILS = """long elem_to_loc(uint, const constant int*, const constant long*, int);
+template <typename T> struct Limits {
+  static constexpr constant float min = -INFINITY;
+  static constexpr constant float finite_min = -FLT_MAX;
+};
+inline int ceildiv(int a, int b) { return (a + b - 1) / b; }"""
 
 
 class PeerLaunch(NamedTuple):
@@ -31,54 +32,22 @@ class PeerLaunch(NamedTuple):
     group_size: Sequence[int]
 
 
-class SteelTile(NamedTuple):
-    m: int
-    n: int
-    k: int
-    simdgroups_m: int
-    simdgroups_n: int
-
-
-class SteelGemm(NamedTuple):
-    """Computes x @ w.T. Its buffers are x, w, None, out and the parameters."""
-
-    source: str
-    constants: dict[int, int]
-    parameters: bytes
-    groups: tuple[int, int, int]
-    group_size: tuple[int, int, int]
-
-
 @functools.cache
 def with_mlx(*lines: str) -> str:
     """Returns the lines, with every include of an MLX header inlined."""
     spaced = [piece for line in lines for piece in (line, "\n")]
-    return _embed_headers(spaced, [macos_wheel(MLX) / "mlx" / "include"], set())
+    folder = macos_wheel(MLX) / "mlx" / "include"
+    return _embed_headers(spaced, [folder], {str(folder / MLX_KERNELS / "utils.h")})
 
 
-def with_steel(*lines: str) -> str:
-    return with_mlx(*(f'#include "{MLX_KERNELS}/{header}"' for header in STEEL_HEADERS), *lines)
+def includes(*headers: str) -> list[str]:
+    return [f'#include "{MLX_KERNELS}/{header}"' for header in headers]
 
 
-def steel_gemm(
-    m: int, n: int, k: int, dtype: torch.dtype, tile: SteelTile, swizzle_log: int = 0
-) -> SteelGemm:
-    kernel = f"gemm<{METAL_TYPES[dtype]}, {', '.join(map(str, tile))}, false, true, float>"
-    instantiation = f'template [[host_name("steel")]] [[kernel]] decltype({kernel}) {kernel};'
-    entry_point = f'#include "{MLX_KERNELS}/steel/gemm/kernels/steel_gemm_fused.h"'
-    across, down = cdiv(n, tile.n), cdiv(m, tile.m)
-    no_batch_and_no_addend = {10: 0, 100: 0, 110: 0}
-    aligned = {200: m % tile.m == 0, 201: n % tile.n == 0, 202: k % tile.k == 0}
-    return SteelGemm(
-        with_steel(BATCH_HELPER, entry_point, instantiation),
-        {**no_batch_and_no_addend, **aligned},
-        # This is the layout of steel::GEMMParams.
-        struct.pack(
-            "8i3q3i4x", m, n, k, k, k, n, across, down, 0, 0, 0, swizzle_log, k // tile.k, 0
-        ),
-        (across << swizzle_log, cdiv(down, 1 << swizzle_log), 1),
-        (32, tile.simdgroups_n, tile.simdgroups_m),
-    )
+def mlx_source(kernel: str, *headers: str) -> str:
+    """Returns a source whose one kernel, "peer", is this instance of a template of MLX's."""
+    instantiation = f'template [[host_name("peer")]] [[kernel]] decltype({kernel}) {kernel};'
+    return with_mlx(*includes("bf16.h"), _UTILS, *includes(*headers), instantiation)
 
 
 class TinygradKernel(NamedTuple):

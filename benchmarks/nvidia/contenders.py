@@ -6,32 +6,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from benchmarks.nvidia import wide_loads
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import candidates
 from mps_ops.registry.family import Config
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.self_tests import compare
-from mps_ops.sim.nvidia import Argument, CudaLaunch, CudaPlan, workers
-from tools import peers
+from mps_ops.sim.nvidia import CudaLaunch, CudaPlan, workers
+from tools import mlx_gemm, peers
 
 Contender = Callable[[], Tensor]
 
-# Those that MLX instantiates.
-_STEEL_TILES = [
-    peers.SteelTile(*tile)
-    for tile in (
-        (64, 64, 16, 2, 2),
-        (64, 64, 16, 1, 2),
-        (64, 32, 32, 2, 2),
-        (32, 64, 16, 1, 2),
-        (32, 32, 16, 2, 2),
-        (64, 32, 8, 4, 1),
-    )
-]
-# A thread's share of a tile, up to 16 bytes.
-_WIDEST_READ = (
-    "(BROWS * BCOLS / tgp_size > 16 / sizeof(T) ? 16 / sizeof(T) : BROWS * BCOLS / tgp_size)"
-)
+_MOST_OUTPUTS_TO_SPLIT = 2**21  # four times the most that MLX splits
 # At most this many fragments for a simdgroup, down and across; then simdgroups, down and across.
 _TINYGRAD_SHAPES = [
     (*fragments, *simdgroups)
@@ -48,8 +34,10 @@ def operands(m: int, k: int, n: int, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 def require_right(contenders: dict[str, Contender], expected: Tensor, allowance: int = 1) -> None:
     for name, contender in contenders.items():
-        if fault := compare(contender(), expected, allowance):
+        result = contender()
+        if fault := compare(result, expected, allowance):
             raise AssertionError(f"{name}, for an output of {tuple(expected.shape)}: {fault}")
+        result.fill_(torch.nan)
 
 
 def ours(
@@ -85,27 +73,28 @@ def peer(launches: Sequence[peers.PeerLaunch], out: Tensor) -> Contender:
     return _returning(out, *bound)
 
 
-def steel(x: Tensor, w: Tensor) -> dict[str, Contender]:
+def mlx(x: Tensor, w: Tensor) -> dict[str, Contender]:
+    """Steel in each tile and two orders; its split-K, where that may pay; and its GEMV."""
     (m, k), n = x.shape, len(w)
     contenders = {}
-    for tile, swizzle_log in itertools.product(_STEEL_TILES, (0, 2)):
-        gemm = peers.steel_gemm(m, n, k, x.dtype, tile, swizzle_log)
-        source = gemm.source
+
+    def enter(name: str, widen: Callable[[str], str], *launches: peers.PeerLaunch) -> None:
+        first, *others = launches
         if k * x.dtype.itemsize % 16 == 0:
-            source = replaced(source, "short alignment = 1,", f"short alignment = {_WIDEST_READ},")
-        out = x.new_full((m, n), torch.nan)
-        arguments: list[Argument] = [x, w, None, out, gemm.parameters, None, None, None]
-        launch = CudaLaunch(
-            source, "steel", arguments, gemm.groups, gemm.group_size, gemm.constants
-        )
-        contenders[f"steel {tuple(tile)} swizzle{1 << swizzle_log}"] = _returning(out, launch)
+            first = first._replace(source=widen(first.source))
+        contenders[name] = peer([first, *others], out)
+
+    out = x.new_full((m, n), torch.nan)  # shared, as require_right() blanks it again
+    for tile, swizzle_log in itertools.product(mlx_gemm.TILES, (0, 2)):
+        launch = mlx_gemm.steel(x, w, out, tile, swizzle_log)
+        enter(f"steel ({tile}) swizzle{1 << swizzle_log}", wide_loads.in_steel, launch)
+    for tile, splits in itertools.product(mlx_gemm.SPLIT_K_TILES, (2, 4, 8, 16, 32)):
+        if m * n <= _MOST_OUTPUTS_TO_SPLIT and splits * tile.k <= k:
+            launches = mlx_gemm.split_k(x, w, out, tile, splits)
+            enter(f"steel ({tile}) split{splits}", wide_loads.in_steel, *launches)
+    for shape in mlx_gemm.GEMV_TILES if m == 1 else ():
+        enter(f"gemv {shape}", wide_loads.in_gemv, mlx_gemm.gemv(x, w, out, shape))
     return contenders
-
-
-def replaced(text: str, old: str, new: str) -> str:
-    if old not in text:
-        raise LookupError(f"MLX no longer has {old!r}")
-    return text.replace(old, new)
 
 
 def tinygrad(x: Tensor, w: Tensor) -> dict[str, Contender]:

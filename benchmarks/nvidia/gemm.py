@@ -73,7 +73,7 @@ def peers() -> Table:
     ratios = []
     for shape in REFERENCE_SHAPES:
         x, w = operands(*shape[1:], torch.float32)
-        groups = [our_candidates(x, w), contenders.steel(x, w), contenders.tinygrad(x, w)]
+        groups = [our_candidates(x, w), contenders.mlx(x, w), contenders.tinygrad(x, w)]
         entrants = {name: entrant for group in groups for name, entrant in group.items()}
         times = _race(f"{shape.label} peers", entrants, x, w)
         best = [min(times[name] for name in group) for group in groups]

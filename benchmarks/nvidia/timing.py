@@ -15,15 +15,15 @@ from mps_ops.sim.nvidia import CudaLaunch, this_gpu
 Key = TypeVar("Key")
 Work = Callable[[], object]
 
-_ROUND_SECONDS = 2e-3
 
-
-def time_all(contenders: Mapping[Key, Work], rounds: int = 5) -> dict[Key, float]:
+def time_all(
+    contenders: Mapping[Key, Work], rounds: int = 5, seconds: float = 2e-3
+) -> dict[Key, float]:
     """The median seconds a call. They take turns, each as a graph, which leaves out the host."""
     graphs = {}
     for key, work in contenders.items():
         work()
-        repeats = max(1, min(100, round(_ROUND_SECONDS / _seconds(work))))
+        repeats = max(1, min(100, round(seconds / _seconds(work))))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(capture_stream()):
             graph.capture_begin()

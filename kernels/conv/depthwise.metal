@@ -74,9 +74,8 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* weight, EPI
   const SourceReader reader(source, params.source.channel, channel, params.columns);
 
   float4 sums[BLOCK_DOWN][BLOCK_ACROSS] = {};
-#if TAPS_DOWN * TAPS_ACROSS <= 9  // larger ones would overflow the instruction cache
-  UNROLL
-#endif
+  // Unrolled, the loop would load all lines at once, and overflow an M1's registers.
+#pragma clang loop unroll(disable)
   for (uint index = 0; index < LINES; ++index) {
     const Line line(reader, params, corner, index);
     UNROLL

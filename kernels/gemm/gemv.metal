@@ -1,8 +1,8 @@
 // Multiplies one row by a matrix. A threadgroup computes TILE_N outputs. Its threads read
 // neighbouring patches of b, in either layout, and reduce their sums at the end.
-// Macros: TILE_N, SIMDGROUPS, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, and the
-// epilogue's.
-#include "gemm/patch_loader.h"
+// Macros: TILE_N, SIMDGROUPS, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, A_ and
+// B_PACKED, and the epilogue's.
+#include "gemm/packed_patch_loader.h"
 #include "gemm/shared_sums.h"
 
 CONSTANT int THREADS = 32 * SIMDGROUPS;
@@ -11,8 +11,8 @@ CONSTANT int COLUMNS = B_K_CONTIGUOUS ? TILE_N : WIDTH;  // of one thread
 CONSTANT int LANES_ACROSS = TILE_N / COLUMNS;
 CONSTANT int STEP = THREADS / LANES_ACROSS * WIDTH;  // how much of k a threadgroup reads at once
 
-using LoaderA = PatchLoader<ELEMENT, 1, WIDTH, A_K_CONTIGUOUS, A_VECTORIZED>;
-using LoaderB = PatchLoader<ELEMENT, COLUMNS, WIDTH, B_K_CONTIGUOUS, B_VECTORIZED>;
+using LoaderA = AnyPatchLoader<ELEMENT, 1, WIDTH, A_K_CONTIGUOUS, A_VECTORIZED, A_PACKED>;
+using LoaderB = AnyPatchLoader<ELEMENT, COLUMNS, WIDTH, B_K_CONTIGUOUS, B_VECTORIZED, B_PACKED>;
 
 template <bool PARTIAL>
 METAL_FUNC void accumulate(thread float* sums, thread LoaderA& a, thread LoaderB& b, uint k,

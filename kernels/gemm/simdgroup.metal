@@ -1,8 +1,12 @@
 // Tiled GEMM on simdgroup matrices.
 // Macros: KERNEL_NAME, PREFETCH, the tiling's and the epilogue's.
 #include "gemm/output.h"
+#include "gemm/packed_tile_loader.h"
 #include "gemm/simdgroup_tiling.h"
 #include "gemm/tile_loader.h"
+
+using LoaderA = conditional_t<A_PACKED, PackedTileLoader<TileA>, TileLoader<TileA>>;
+using LoaderB = conditional_t<B_PACKED, PackedTileLoader<TileB>, TileLoader<TileB>>;
 
 KERNEL(THREADS)
 void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFFERS,
@@ -19,10 +23,10 @@ void KERNEL_NAME(device const ELEMENT* a, device const ELEMENT* b, EPILOGUE_BUFF
   const BatchPosition batch(params, group.z);
   const uint thread_index = 32 * simdgroup_index + lane;
 
-  TileLoader<TileA> loader_a(a + batch.offset(params.a), params.a.row, params.a.column, origin.y,
-                             params.m, stage_a, thread_index);
-  TileLoader<TileB> loader_b(b + batch.offset(params.b), params.b.column, params.b.row, origin.x,
-                             params.n, stage_b, thread_index);
+  LoaderA loader_a(a + batch.offset(params.a), params.a.row, params.a.column, origin.y, params.m,
+                   stage_a, thread_index);
+  LoaderB loader_b(b + batch.offset(params.b), params.b.column, params.b.row, origin.x, params.n,
+                   stage_b, thread_index);
   Core core(corner_of(simdgroup_index));
 
   core.multiply<PREFETCH>(loader_a, loader_b, batch.depth());

@@ -1,6 +1,6 @@
 // A threadgroup divides one TILE_M x TILE_N tile among SIMDGROUPS_M x SIMDGROUPS_N simdgroups,
 // and stages its operands in steps of TILE_K.
-// Macros: those, ELEMENT, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED.
+// Macros: those, ELEMENT, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, A_ and B_PACKED.
 #pragma once
 
 #include "gemm/simdgroup_core.h"
@@ -14,8 +14,10 @@ CONSTANT int SHARE_N = TILE_N / SIMDGROUPS_N;
 CONSTANT int PADDING_A = A_K_CONTIGUOUS ? 8 : 16 / sizeof(ELEMENT);
 CONSTANT int PADDING_B = B_K_CONTIGUOUS ? 16 / sizeof(ELEMENT) : 8;
 
-using TileA = StagedTile<ELEMENT, TILE_M, TILE_K, PADDING_A, THREADS, A_K_CONTIGUOUS, A_VECTORIZED>;
-using TileB = StagedTile<ELEMENT, TILE_N, TILE_K, PADDING_B, THREADS, B_K_CONTIGUOUS, B_VECTORIZED>;
+using TileA = StagedTile<ELEMENT, TILE_M, TILE_K, PADDING_A, THREADS, A_K_CONTIGUOUS,
+                         (A_VECTORIZED || A_PACKED)>;
+using TileB = StagedTile<ELEMENT, TILE_N, TILE_K, PADDING_B, THREADS, B_K_CONTIGUOUS,
+                         (B_VECTORIZED || B_PACKED)>;
 using Core = SimdgroupCore<ELEMENT, SHARE_M, SHARE_N, TILE_K>;
 
 METAL_FUNC uint2 corner_of(uint simdgroup_index) {

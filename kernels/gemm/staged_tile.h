@@ -7,7 +7,8 @@
 // The tile is OUTER x DEPTH, where "outer" is m for operand a and n for operand b. It keeps the
 // operand's own order, as lines that run along k if K_CONTIGUOUS and along the outer axis if not.
 // PADDING elements after each line spread the lines over the memory's banks.
-// VECTORIZED promises that every line is aligned, has unit stride and holds whole chunks.
+// If VECTORIZED, a thread holds chunks of 16 bytes, and read() needs every line to be aligned, to
+// have unit stride and to hold whole chunks.
 template <typename T, int OUTER, int DEPTH, int PADDING, int THREADS, bool K_CONTIGUOUS,
           bool VECTORIZED>
 struct StagedTile {
@@ -39,6 +40,9 @@ struct StagedTile {
   // Says whether this thread has a chunk in this turn, and where in the tile.
   METAL_FUNC bool takes_part(int turn) const thread {
     return CHUNKS % THREADS == 0 || chunk(turn) < CHUNKS;
+  }
+  METAL_FUNC uint position(int turn) const thread {
+    return chunk(turn) % CHUNKS_PER_LINE * WIDTH;
   }
   METAL_FUNC uint depth(int turn) const thread {
     return K_CONTIGUOUS ? position(turn) : line(turn);
@@ -97,9 +101,6 @@ struct StagedTile {
   }
   METAL_FUNC uint line(int turn) const thread {
     return chunk(turn) / CHUNKS_PER_LINE;
-  }
-  METAL_FUNC uint position(int turn) const thread {
-    return chunk(turn) % CHUNKS_PER_LINE * WIDTH;
   }
 };
 

@@ -4,9 +4,10 @@
 // That works because a matmul does not care which k and which n a fragment's rows and columns
 // stand for. In the j-th matmul of a step, row r of b's fragment is k = r * WIDTH + j. And a
 // lane's pairs of columns, one from each fragment, are neighbours in the output.
-// Macros: those, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, and the epilogue's.
-#include "gemm/fragments.h"
-#include "gemm/patch_loader.h"
+// Macros: those, KERNEL_NAME, A_ and B_K_CONTIGUOUS, A_ and B_VECTORIZED, A_ and B_PACKED, and the
+// epilogue's.
+#include "gemm/fragment_of.h"
+#include "gemm/packed_patch_loader.h"
 #include "gemm/shared_sums.h"
 
 CONSTANT int THREADS = 32 * SIMDGROUPS;
@@ -16,15 +17,9 @@ CONSTANT int DOWN = TILE_M / 8;
 CONSTANT int ACROSS = TILE_N / 8;
 
 // A lane's rows of a lie 8 apart, so no load can run along them.
-using LoaderA = PatchLoader<ELEMENT, DOWN, 2 * WIDTH, true, (A_K_CONTIGUOUS && A_VECTORIZED)>;
-using LoaderB = PatchLoader<ELEMENT, 2 * ACROSS, WIDTH, B_K_CONTIGUOUS, B_VECTORIZED>;
-
-METAL_FUNC simdgroup_matrix<ELEMENT, 8, 8> fragment_of(ELEMENT first, ELEMENT second) {
-  simdgroup_matrix<ELEMENT, 8, 8> matrix;
-  matrix.thread_elements()[0] = first;
-  matrix.thread_elements()[1] = second;
-  return matrix;
-}
+using LoaderA = AnyPatchLoader<ELEMENT, DOWN, 2 * WIDTH, true, (A_K_CONTIGUOUS && A_VECTORIZED),
+                               (A_K_CONTIGUOUS && A_PACKED)>;
+using LoaderB = AnyPatchLoader<ELEMENT, 2 * ACROSS, WIDTH, B_K_CONTIGUOUS, B_VECTORIZED, B_PACKED>;
 
 template <bool PARTIAL>
 METAL_FUNC void accumulate(thread simdgroup_float8x8* sums, thread LoaderA& a, thread LoaderB& b,

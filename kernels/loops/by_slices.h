@@ -11,8 +11,8 @@ void KERNEL_NAME(PROGRAM_BUFFERS, constant LoopParams& loop,
     return;
   }
   const Program program = {PROGRAM_OPERANDS};
-  if (loop.in_vec4) {
-    Walk<4> walk(lane_and_rest.x, slice_and_row, program_params.accesses, loop);
+  if (loop.in_vectors) {
+    Walk<VECTOR> walk(lane_and_rest.x, slice_and_row, program_params.accesses, loop);
     program.run(walk);
   } else {
     Walk<1> walk(lane_and_rest.x, slice_and_row, program_params.accesses, loop);

@@ -1,9 +1,9 @@
 // Runs a generated program that reduces along rows. A row has a power of two of a simdgroup's
-// lanes, or else a whole threadgroup. If it fits in one round of vec4s it is HELD in registers; any
-// other is read again after each reduction. Sums are in a fixed order.
-// A program may also have COLUMN_SUMS, as a norm's backward has for its weight. The same threads
-// then take one slice of the rows, a row at a time, and a second kernel adds up the slices.
-// Macros: KERNEL_NAME, COLUMN_SUMS, THREADS, and the share's.
+// lanes, or else a whole threadgroup. If it fits in one round of vectors it is HELD in registers;
+// any other is read again after each reduction. Sums are in a fixed order. A program may also have
+// COLUMN_SUMS, as a norm's backward has for its weight. The same threads then take one slice of the
+// rows, a row at a time, and a second kernel adds up the slices. Macros: KERNEL_NAME, COLUMN_SUMS,
+// THREADS, and the share's.
 #include "loops/reducers.h"
 #include "loops/share.h"
 #include "program.h"
@@ -122,11 +122,11 @@ void KERNEL_NAME(PROGRAM_BUFFERS, constant LoopParams& loop,
 
   const uint2 lane_and_slice = split(index, loop.lanes);
   const Program program = {PROGRAM_OPERANDS};
-  if (loop.in_vec4 && loop.rounds == 1) {
-    Walk<4, true> walk(lane_and_slice, loop);
+  if (loop.in_vectors && loop.rounds == 1) {
+    Walk<VECTOR, true> walk(lane_and_slice, loop);
     walk.run(program, scratch);
-  } else if (loop.in_vec4) {
-    Walk<4, false> walk(lane_and_slice, loop);
+  } else if (loop.in_vectors) {
+    Walk<VECTOR, false> walk(lane_and_slice, loop);
     walk.run(program, scratch);
   } else {
     Walk<1, false> walk(lane_and_slice, loop);

@@ -1,11 +1,13 @@
 // A thread's share of a loop is a few pieces, each of WIDTH neighbours along the innermost axis.
 // A generated program reads its operands, and writes its results, through this.
-// Macros: DEPTH, the number of axes along which a thread's pieces lie; and ITEMS, the elements
-// that it takes at a time with vec4 loads. With scalar loads, it takes half as many.
+// Macros: DEPTH, the number of axes along which a thread's pieces lie; VECTOR, the WIDTH where
+// alignment allows, which is 4 or 8; and ITEMS, the elements that a thread then takes at a time.
+// With scalar loads, it takes half as many.
 #pragma once
 
 #include "divisor.h"
 #include "functions.h"
+#include "loops/piece.h"
 
 CONSTANT int LOOP_AXES = 8;
 
@@ -18,8 +20,8 @@ struct Access {
 
 // Axes are innermost first. The first DEPTH are a row's, and the rest count the rows.
 struct LoopParams {
-  uint in_vec4;    // whether every operand can be moved four elements at a time
-  uint goes_down;  // see pointwise.metal
+  uint in_vectors;  // whether every operand can be moved VECTOR elements at a time
+  uint goes_down;   // see pointwise.metal
   uint rows;
   uint length;  // the elements that a row's threads cover
   uint rounds;
@@ -41,7 +43,7 @@ CONSTANT Mask EVERYWHERE = ~0u;
 // If its pieces are EVENLY spaced, each offset costs one multiplication, whatever the DEPTH.
 template <int WIDTH, int COUNT, bool EVENLY = false>
 struct Share {
-  CONSTANT int PIECES = WIDTH == 4 ? ITEMS / 4 : ITEMS / 2;
+  CONSTANT int PIECES = WIDTH > 1 ? ITEMS / WIDTH : ITEMS / 2;
   CONSTANT int OWN_ITEMS = PIECES * WIDTH;
 
   constant Access* accesses;
@@ -109,20 +111,15 @@ struct Share {
   template <bool VARIES, typename Value, typename T>
   METAL_FUNC void read(thread Items<Value>& items, device const T* buffer, int access,
                        Mask mask) const thread {
-    constexpr bool IN_VEC4 = VARIES && WIDTH == 4;
+    constexpr bool IS_DENSE = VARIES && WIDTH > 1;
     UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {
-      device const T* source =
-          buffer + (holds(mask, piece * WIDTH) ? offset<IN_VEC4>(access, piece) : 0);
-      vec<T, 4> stored;
-      if (IN_VEC4) {
-        stored = *reinterpret_cast<device const vec<T, 4>*>(source);
-      } else {
-        stored.x = *source;
-      }
+      Piece<T, (IS_DENSE ? WIDTH : 1)> stored;
+      stored.read(buffer + (holds(mask, piece * WIDTH) ? offset<IS_DENSE>(access, piece) : 0));
       UNROLL
       for (int i = 0; i < WIDTH; ++i) {
-        items.at[piece * WIDTH + i] = Value(stored[IN_VEC4 ? i : 0]);
+        const int within = IS_DENSE ? i : 0;
+        items.at[piece * WIDTH + i] = Value(stored.vec4s[within / 4][within % 4]);
       }
     }
   }
@@ -133,23 +130,19 @@ struct Share {
     UNROLL
     for (int piece = 0; piece < PIECES; ++piece) {
       if (is_there[piece]) {
-        write_piece(items.at + piece * WIDTH, buffer + offset<WIDTH == 4>(access, piece));
+        write_piece(items.at + piece * WIDTH, buffer + offset<(WIDTH > 1)>(access, piece));
       }
     }
   }
 
   template <typename Value, typename T>
   static METAL_FUNC void write_piece(thread const Value* values, device T* target) {
-    vec<T, 4> stored = vec<T, 4>(T(0.0f));
+    Piece<T, WIDTH> stored = {};
     UNROLL
     for (int i = 0; i < WIDTH; ++i) {
-      stored[i] = T(values[i]);
+      stored.vec4s[i / 4][i % 4] = T(values[i]);
     }
-    if (WIDTH == 4) {
-      *reinterpret_cast<device vec<T, 4>*>(target) = stored;
-    } else {
-      *target = stored.x;
-    }
+    stored.write(target);
   }
 
   template <bool IS_DENSE>

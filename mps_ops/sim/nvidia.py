@@ -3,12 +3,15 @@
 It needs the packages cuda-bindings and nvidia-cuda-nvrtc, which a CUDA build of torch brings along.
 """
 
+import contextlib
+import copy
 import ctypes
 import functools
 import multiprocessing
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +22,7 @@ from mps_ops.compiler.scheduling.schedule import plan_schedule
 from mps_ops.registry import overrides
 from mps_ops.registry.family import Config
 from mps_ops.runtime.device import Device
-from mps_ops.runtime.plan import Launch, Planner
+from mps_ops.runtime.plan import Kernel, Launch, Planner
 from mps_ops.runtime.planned_call import PlannedCall, blank
 from mps_ops.runtime.runtime_values import Patch
 from mps_ops.runtime.tensor_meta import TensorMeta
@@ -47,10 +50,11 @@ class Specialisation(NamedTuple):
     parameter_sizes: tuple[int, ...]  # for each slot: its bytes if it is parameters, or else 0
     constants: tuple[tuple[int, int], ...] = ()
     architecture: str = "sm_90"
+    widens_products: bool = False
 
 
 def to_cuda(wanted: Specialisation) -> str:
-    source, name, group_size, parameter_sizes, constants, _ = wanted
+    source, name, group_size, parameter_sizes, constants, *_ = wanted
     program = Program(source, metal_version=310)
     declarations = [
         f"const __grid_constant__ msl::Bytes<{size}> slot{i}"
@@ -64,6 +68,7 @@ def to_cuda(wanted: Specialisation) -> str:
         "USES_MATRICES": int(
             any(word.startswith("simdgroup_mul") for word in program.tokens.texts)
         ),
+        "WIDENS_PRODUCTS": int(wanted.widens_products),
         "ENTRY_PARAMETERS": ", ".join(declarations),
         "ENTRY_BUFFERS": ", ".join(addresses),
     }
@@ -102,6 +107,17 @@ def compile_cubin(wanted: Specialisation) -> bytes:
 
 _awaited: set[Specialisation] = set()
 _functions: dict[Specialisation, object] = {}
+_widens_products = ContextVar("widens_products", default=False)
+
+
+@contextlib.contextmanager
+def widened_products() -> Iterator[None]:
+    """Launches made here multiply 16-bit matrices at float32's rate, as an M1 to M4 does."""
+    token = _widens_products.set(True)
+    try:
+        yield
+    finally:
+        _widens_products.reset(token)
 
 
 class CudaLaunch:
@@ -118,9 +134,8 @@ class CudaLaunch:
     ) -> None:
         sizes = tuple(len(value) if isinstance(value, bytes) else 0 for value in arguments)
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability())
-        self._wanted = Specialisation(
-            source, name, tuple(group_size), sizes, tuple((constants or {}).items()), architecture
-        )
+        settings = tuple((constants or {}).items()), architecture, _widens_products.get()
+        self._wanted = Specialisation(source, name, tuple(group_size), sizes, *settings)
         if self._wanted not in _functions:
             _awaited.add(self._wanted)
         self._arguments = arguments  # keeps the tensors alive
@@ -168,15 +183,24 @@ class CudaPlan:
 
     def __init__(self, planner: Planner, *args: object, config: Config | None = None) -> None:
         override_id = overrides.override_id_of(config)
-        call = PlannedCall(planner, *args, device=this_gpu(), override_id=override_id)
-        self.plan = call.plan
+        self._call = PlannedCall(planner, *args, device=this_gpu(), override_id=override_id)
+        self.plan = self._call.plan
+        self._bind_to(self._call.tensors)
+
+    def on_copies(self, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> "CudaPlan":
+        """Returns the same plan on other tensors of the same layouts."""
+        other = copy.copy(self)
+        other._bind_to(list(map(copy_of, self._call.tensors)))
+        return other
+
+    def _bind_to(self, tensors: Sequence[torch.Tensor]) -> None:
         self._launches: list[CudaLaunch] = []
 
         def bind(launch: Launch, buffers: list[torch.Tensor]) -> None:
-            self._launches.append(_bind(launch, buffers, (), call.plan.fixed_ints))
+            self._launches.append(_bind(launch, buffers, (), self.plan.fixed_ints))
 
-        self.results = call.interpret(
-            call.tensors, allocate=lambda meta: blank(meta, "cuda"), launch=bind
+        self.results = self._call.interpret(
+            tensors, allocate=lambda meta: blank(meta, "cuda"), launch=bind
         )
 
     def __call__(self) -> torch.Tensor:
@@ -226,6 +250,11 @@ def _refuse(*call: object) -> None:
     raise RuntimeError("a group was left to ATen, whose time must not pass for ours")
 
 
+@functools.cache
+def _source_of(kernel: Kernel) -> str:
+    return kernel.source
+
+
 def _bind(
     launch: Launch, buffers: Sequence[torch.Tensor], floats: Sequence[float], ints: Sequence[int]
 ) -> CudaLaunch:
@@ -243,4 +272,6 @@ def _bind(
     blocks = program, patched(launch.parameters, launch.patches)
     arguments: list[Argument] = [*buffers, *(bytes(block) for block in blocks if block)]
     kernel = launch.kernel
-    return CudaLaunch(kernel.source, kernel.name, arguments, launch.groups, [launch.group_size])
+    return CudaLaunch(
+        _source_of(kernel), kernel.name, arguments, launch.groups, [launch.group_size]
+    )

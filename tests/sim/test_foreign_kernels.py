@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, each_dtype, exact, fenced, needs_simulator, weights
+from support import assert_matches, each_dtype, exact, fenced, needs_simulator, run_peer, weights
 
-from tools import peers
+from mps_ops.families.conv.problem import ConvPass
+from mps_ops.families.conv.reference import convolve_exactly
+from mps_ops.families.conv.shapes import parse_conv
+from tools import mlx_conv, mlx_gemm, mlx_softmax, peers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*needs Metal 4.0:SyntaxWarning")
 
@@ -73,22 +76,18 @@ kernel void steel(const device TYPE* a, const device TYPE* b, device TYPE* out,
 """
 
 
-def steel_operands(m, n, k, dtype, gemm):
-    parameters = torch.frombuffer(bytearray(gemm.parameters), dtype=torch.uint8).to("mps")
+def steel_operands(m, n, k, dtype=torch.float32):
     out = torch.full((m, n), torch.nan, dtype=dtype, device="mps")
-    return (
-        fenced(m, k, dtype=dtype, margin=0),
-        weights(n, k, dtype=dtype, margin=0),
-        out,
-        parameters,
-    )
+    return fenced(m, k, dtype=dtype, margin=0), weights(n, k, dtype=dtype, margin=0), out
 
 
 def test_mlxs_steel_gemm_through_compile_shader():
-    gemm = peers.steel_gemm(45, 70, 37, torch.float32, peers.SteelTile(32, 32, 16, 2, 2))
+    x, w, out = steel_operands(45, 70, 37)
+    gemm = mlx_gemm.steel(x, w, out, mlx_gemm.SteelTile(32, 32, 16, 2, 2))
+    parameters = torch.frombuffer(bytearray(gemm.arguments[4]), dtype=torch.uint8).to("mps")
     wrapper = STEEL_WITHOUT_FUNCTION_CONSTANTS.replace("TYPE", "float")
-    library = torch.mps.compile_shader(peers.with_steel(wrapper))
-    x, w, out, parameters = steel_operands(45, 70, 37, torch.float32, gemm)
+    source = peers.with_mlx(*peers.includes("bf16.h", *peers.STEEL_HEADERS), wrapper)
+    library = torch.mps.compile_shader(source)
     dispatch(library.steel, [x, w, out, parameters], gemm.groups, gemm.group_size)
     assert_matches(out, exact(x) @ exact(w).t())
 
@@ -97,14 +96,42 @@ def test_mlxs_steel_gemm_through_compile_shader():
 @each_dtype
 @pytest.mark.parametrize(("m", "n", "k"), [(64, 128, 32), (70, 67, 41)])
 def test_mlxs_fused_steel_gemm(m, n, k, dtype):
-    from mps_ops.sim.compile_shader import ShaderLibrary
-
-    gemm = peers.steel_gemm(m, n, k, dtype, peers.SteelTile(64, 64, 16, 2, 2))
-    x, w, out, parameters = steel_operands(m, n, k, dtype, gemm)
-    kernel = ShaderLibrary(gemm.source, gemm.constants).steel
-    unused = fenced(16, margin=0)  # for the addend and its parameters
-    dispatch(kernel, [x, w, unused, out, parameters, unused], gemm.groups, gemm.group_size)
+    x, w, out = steel_operands(m, n, k, dtype)
+    run_peer(mlx_gemm.steel(x, w, out, mlx_gemm.TILES[0]))
     assert_matches(out, exact(x) @ exact(w).t())
+
+
+@needs_simulator
+@pytest.mark.slow
+def test_mlxs_split_k_and_gemv():
+    x, w, out = steel_operands(19, 38, 141)
+    run_peer(*mlx_gemm.split_k(x, w, out, mlx_gemm.SPLIT_K_TILES[1], 4))
+    assert_matches(out, exact(x) @ exact(w).t())
+    x, w, out = steel_operands(1, 38, 141)
+    run_peer(mlx_gemm.gemv(x, w, out, mlx_gemm.GEMV_TILES[-1]))
+    assert_matches(out, exact(x) @ exact(w).t())
+
+
+@needs_simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("text", ["2x32x9x8,o40,k3,s2,p1", "1x3x12x11,o20,k5x3,p2x1"])
+def test_mlxs_convolution(text):
+    shape = parse_conv(text)
+    x, w, out = (
+        fenced(*shape.of(name), scale=0.2, margin=0, order=(0, 2, 3, 1))
+        for name in ("input", "weight", "output")
+    )
+    run_peer(mlx_conv.implicit(shape, x, w, out, mlx_conv.TILES[0]))
+    assert_matches(out, convolve_exactly(ConvPass.FORWARD, shape, exact(x), exact(w)))
+
+
+@needs_simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [None, 1024])
+def test_mlxs_softmax(threads):
+    x, out = fenced(3, 150, margin=0), fenced(3, 150, margin=0)
+    run_peer(mlx_softmax.softmax(x, out, threads))
+    assert_matches(out, exact(x).softmax(-1))
 
 
 INDUCTOR_GRAPHS = {

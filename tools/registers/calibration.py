@@ -6,7 +6,7 @@ import torch
 
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.families.quantized.formats import PackedWeight
-from tools import mlx_attention, mlx_quantized, peers
+from tools import mlx_attention, mlx_gemm, mlx_quantized
 from tools.registers.estimate import Source
 
 
@@ -21,9 +21,10 @@ def _gemms(dtype: torch.dtype) -> Iterator[tuple[str, Source]]:
     tiles = (64, 64, 16, 2, 2), (64, 32, 32, 2, 2), (64, 64, 16, 1, 2)
     for tile in tiles[: 3 if dtype.itemsize == 2 else 2]:
         for edges, side in ("whole", 1024), ("ragged", 1023):
-            gemm = peers.steel_gemm(side, side, side, dtype, peers.SteelTile(*tile))
+            x = torch.empty(side, side, dtype=dtype, device="meta")
+            gemm = mlx_gemm.steel(x, x, x, mlx_gemm.SteelTile(*tile))
             label = "steel GEMM {}x{}x{} sg{}x{}".format(*tile)
-            yield f"{label}, {edges}", Source(gemm.source, "steel", gemm.constants)
+            yield f"{label}, {edges}", Source(gemm.source, "peer", gemm.constants)
 
 
 def _decoding_and_prefill(dtype: torch.dtype) -> Iterator[tuple[str, Source]]:

@@ -30,7 +30,7 @@ def parse(text: str, label: str | None = None) -> BenchmarkShape | None:
     )
 
 
-_REFERENCE_SHAPES = {
+REFERENCE_SHAPES = {
     "llama-1b prefill": "1x32x2048x64,kv8,causal",
     "llama-8b prefill": "1x32x2048x128,kv8,causal",
     "llama-1b decode": "1x32x1x64,kv8,s1024",
@@ -42,5 +42,5 @@ _REFERENCE_SHAPES = {
     "tiny attention": "1x2x24x32,kv1",
 }
 BENCHMARK_SHAPES = {
-    "attention": [shape for name, text in _REFERENCE_SHAPES.items() if (shape := parse(text, name))]
+    "attention": [shape for name, text in REFERENCE_SHAPES.items() if (shape := parse(text, name))]
 }

@@ -152,7 +152,7 @@ class Conv:
         b, _ = layout_and_pitch(self.other, self.columns, k, strides)
         # A self-test has vectors only along the channels, and others are too rare to matter.
         runs_along_channels = b.k_contiguous == (self.role is ConvPass.FORWARD)
-        return a, b._replace(vectorized=b.vectorized and runs_along_channels)
+        return a, OperandLayout(b.k_contiguous, b.vectorized and runs_along_channels)
 
     def other_strides(self) -> OperandStrides:
         outer, y, x, inner = self.other.strides

@@ -167,5 +167,6 @@ def layout_and_pitch(
     width = VECTOR_BYTES // operand.dtype.itemsize
     is_aligned = math.gcd(operand.alignment, length, pitch, *strides.batch) % width == 0
     is_dense = (step == 1 or length == 1) and (pitch >= length or lines == 1)
-    layout = OperandLayout(k_contiguous, vectorized=step == 1 and is_aligned)
+    is_packed = step == 1 and not is_aligned and length >= width
+    layout = OperandLayout(k_contiguous, vectorized=step == 1 and is_aligned, packed=is_packed)
     return layout, pitch if is_dense else None

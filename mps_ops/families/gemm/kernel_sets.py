@@ -15,7 +15,11 @@ from mps_ops.registry.family import KernelSet
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
 
-_LAYOUTS = [OperandLayout(*flags) for flags in itertools.product((True, False), repeat=2)]
+_LAYOUTS = [
+    OperandLayout(k_contiguous, *loads)
+    for k_contiguous in (True, False)
+    for loads in ((True, False), (False, True), (False, False))
+]
 
 
 def _multiplying(name: str, own_tiles: Sequence[GemmConfig]) -> KernelSet:

@@ -46,8 +46,8 @@ class GemmKernel(Kernel):
             return kernel
         return replace(
             kernel,
-            a=problem.a._replace(vectorized=False),  # MPP does its own loading
-            b=problem.b._replace(vectorized=False),
+            a=OperandLayout(problem.a.k_contiguous, False),  # MPP does its own loading
+            b=OperandLayout(problem.b.k_contiguous, False),
             aligned=problem.m % config.tile_m == 0 and problem.n % config.tile_n == 0,
         )
 
@@ -84,7 +84,8 @@ class GemmKernel(Kernel):
         a, b, tile = self.a, self.b, self.tile
         m, n = 2 * tile.tile_m, 2 * tile.tile_n
         if not self.aligned:
-            m = ragged(tile.tile_m, in_vectors=a.vectorized and not a.k_contiguous)
+            rows = tile.tile_m if a.k_contiguous else max(tile.tile_m, 8)  # for a whole chunk
+            m = ragged(rows, in_vectors=a.vectorized and not a.k_contiguous)
             b_in_vectors = b.vectorized and not b.k_contiguous
             n = ragged(tile.tile_n, in_vectors=b_in_vectors or bool(self.epilogue.paired_loads))
         k = ragged(_depth(tile), in_vectors=any(x.vectorized and x.k_contiguous for x in (a, b)))
@@ -101,11 +102,13 @@ def tile_macros(
     macros.update(
         A_K_CONTIGUOUS=a.k_contiguous,
         A_VECTORIZED=a.vectorized,
+        A_PACKED=a.packed,
         B_K_CONTIGUOUS=b.k_contiguous,
         B_VECTORIZED=b.vectorized,
+        B_PACKED=b.packed,
     )
-    of_a = ("n" if a.k_contiguous else "t") + "v" * a.vectorized
-    of_b = ("t" if b.k_contiguous else "n") + "v" * b.vectorized
+    of_a = ("n" if a.k_contiguous else "t") + "v" * a.vectorized + "p" * a.packed
+    of_b = ("t" if b.k_contiguous else "n") + "v" * b.vectorized + "p" * b.packed
     return of_a + of_b, macros
 
 

@@ -13,6 +13,15 @@ VECTOR_BYTES = 16
 class OperandLayout(NamedTuple):
     k_contiguous: bool  # whether neighbours in k lie closer than neighbours in m or n
     vectorized: bool  # whether 16-byte loads are possible along that nearer axis
+    packed: bool = False  # whether only packed ones are: its lines are dense, but unaligned
+
+    @property
+    def in_chunks(self) -> bool:
+        return self.vectorized or self.packed
+
+    def unpacked(self) -> "OperandLayout":
+        """Returns the layout for a kernel that has no packed loads."""
+        return self._replace(packed=False)
 
 
 class Epilogue(NamedTuple):

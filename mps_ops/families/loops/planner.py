@@ -23,7 +23,7 @@ from mps_ops.runtime.plan import INDEX_LIMIT, Kernel, Plan, SelfTest, Unsupporte
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
 POINTWISE, ROWS, COLUMNS = "pointwise", "rows", "columns"
-VEC4 = 4
+VEC4, VEC8 = 4, 8
 
 _FILE = "loops/share.h"
 _THREADS = 128
@@ -48,7 +48,9 @@ def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
     if math.prod(loop.sizes) >= INDEX_LIMIT:
         raise Unsupported(f"a loop over {math.prod(loop.sizes)} elements has 2^31 or more")
     if not (operands := _as_dense_copy(loop, binding)) or not try_transpose(plan, *operands):
-        kernel = LoopKernel(loop.walk, loop.depth, _items_for(loop, plan.device), binding.program)
+        items = _items_for(loop, plan.device)
+        vector = _vector_for(loop, binding, items)
+        kernel = LoopKernel(loop.walk, loop.depth, items, binding.program, vector)
         kernel.launch(plan, loop, binding)
 
 
@@ -77,16 +79,45 @@ def _items_for(loop: Loop, device: Device) -> int:
     return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), VEC4)
 
 
+def _vector_for(loop: Loop, binding: Binding, items: int) -> int:
+    """Eight 16-bit elements fill one load, and share its address arithmetic."""
+    sizes = [buffer.dtype.itemsize for buffer in binding.buffers]
+    largest = max(range(len(sizes)), key=lambda index: binding.buffers[index].numel)
+    suits = sizes[largest] == 2 and loop.walk != COLUMNS and items >= 2 * VEC8
+    return VEC8 if suits and _moves_in_vectors(loop, binding, VEC8) else VEC4
+
+
+def _moves_in_vectors(loop: Loop, binding: Binding, vector: int) -> bool:
+    program = binding.program
+    positions = {detail for op, _, _, detail in program.instructions if op == "position"}
+
+    def allows(index: int, address: Address) -> bool:
+        buffer, spread = program.accesses[index]
+        if spread is not Spread.FULL or index in positions:
+            return True
+        inner, *outer = address.strides
+        offsets = address.start, address.limit, address.pitch, *outer
+        if buffer is None:  # A guard must not end within a piece.
+            return inner == 1 and math.gcd(*offsets) % vector == 0
+        meta = binding.buffers[buffer]
+        load = vector if meta.dtype.itemsize == 2 else VEC4
+        return inner == 1 and math.gcd(meta.alignment, *offsets) % load == 0
+
+    return loop.sizes[0] % vector == 0 and all(starmap(allows, enumerate(binding.addresses)))
+
+
 @dataclass(frozen=True)
 class LoopKernel(Kernel):
     walk: str
     depth: int
     items: int  # of one thread, in one round
     program: Program
+    vector: int = VEC4  # the elements of a piece, where alignment allows
 
     @functools.cached_property
     def name(self) -> str:
-        return f"{self.walk}_{self.depth}x{self.items}_{program_text.name_of(self.program)}"
+        share = f"{self.depth}x{self.items}" + "v8" * (self.vector == VEC8)
+        return f"{self.walk}_{share}_{program_text.name_of(self.program)}"
 
     @property
     def source(self) -> str:
@@ -97,6 +128,7 @@ class LoopKernel(Kernel):
             THREADS=_MAX_LANES if self.walk == ROWS else _THREADS,
             DEPTH=self.depth,
             ITEMS=self.items,
+            VECTOR=self.vector,
             **{"COLUMN_SUMS": len(self.program.column_sums)} if self.walk == ROWS else {},
         )
 
@@ -104,8 +136,8 @@ class LoopKernel(Kernel):
         self, plan: Plan, loop: Loop, binding: Binding, row_lanes: int | None = None
     ) -> None:
         """Adds the launch. `row_lanes` fixes the size of the threadgroup that takes a long row."""
-        in_vec4 = self._moves_in_vec4(loop, binding)
-        width, items = (VEC4, self.items) if in_vec4 else (1, self.items // 2)
+        in_vectors = _moves_in_vectors(loop, binding, self.vector)
+        width, items = (self.vector, self.items) if in_vectors else (1, self.items // 2)
         group_size = _THREADS
         length, rows = math.prod(loop.sizes[: loop.depth]), math.prod(loop.sizes[loop.depth :])
         lanes, rounds = max(cdiv(length, items), 1), 1
@@ -130,7 +162,7 @@ class LoopKernel(Kernel):
         packed = parameters.pack(
             _FILE,
             "LoopParams",
-            in_vec4=in_vec4,
+            in_vectors=in_vectors,
             goes_down=goes_down,
             rows=rows,
             length=length,
@@ -153,27 +185,14 @@ class LoopKernel(Kernel):
             flops=math.prod(loop.sizes) * len(self.program.computed),
         )
 
-    def _moves_in_vec4(self, loop: Loop, binding: Binding) -> bool:
-        positions = {detail for op, _, _, detail in self.program.instructions if op == "position"}
-
-        def allows(index: int, address: Address) -> bool:
-            buffer, spread = self.program.accesses[index]
-            if spread is not Spread.FULL or index in positions:
-                return True
-            alignment = VEC4 if buffer is None else binding.buffers[buffer].alignment
-            inner, *outer = address.strides
-            offsets = address.start, address.limit, address.pitch, *outer
-            return inner == 1 and math.gcd(alignment, *offsets) % VEC4 == 0
-
-        return loop.sizes[0] % VEC4 == 0 and all(starmap(allows, enumerate(binding.addresses)))
-
     def self_test(self, generator: torch.Generator) -> SelfTest:
-        """Covers long rows in vec4s, and short rows with and without them."""
+        """Covers long rows in vectors, and short rows with and without them."""
         few_lanes = 2 * SIMDGROUP_WIDTH  # so that a long row takes several rounds
-        cases = [(276, 9, 5, few_lanes), (11, 3, 5, few_lanes), (12, 2, 5, few_lanes)]
+        long, short = (276, 12) if self.vector == VEC4 else (552, 24)
+        cases = [(long, 9, 5, few_lanes), (11, 3, 5, few_lanes), (short, 2, 5, few_lanes)]
         if self.walk == ROWS:
-            # These rows have a vec4 for every thread of the largest threadgroup.
-            cases.append((276, 9, 2, _MAX_LANES))
+            # These rows have a vector for every thread of the largest threadgroup.
+            cases.append((long, 9, 2, _MAX_LANES))
         samples = []
         for inner, middle, rows, lanes in cases:
             sizes: Sequence[int] = (inner, *[middle, *[2] * self.depth][: self.depth - 1], rows)

@@ -13,7 +13,7 @@ from mps_ops.families.loops.judge import Judge, Leaf
 from mps_ops.runtime.plan import Plan, SelfTest
 from mps_ops.runtime.tensor_meta import TensorMeta, dense_strides
 
-_SHIFT = 4  # between two loads of one buffer; it keeps vec4s aligned
+_SHIFT = 8  # between two loads of one buffer; it keeps vectors aligned
 
 
 class ProgramSample:

@@ -45,6 +45,7 @@ def plan_update(
     gemm = _second_product(up, out, dtype, addend, fused)
     (depth, rank), (along_k, along_rank) = down.shape, down.strides
     layout = layout_and_pitch(down, rank, depth, MatrixStrides(along_rank, along_k))[0]
+    layout = layout.unpacked()
     dtypes = input.dtype, down.dtype, hidden.dtype, dtype
     kernel = UpdateKernel(*dtypes, has_whole_chunks(input), layout, gemm.problem.epilogue)
     kernel.launch(plan, input, down, hidden, gemm, scale)

@@ -38,7 +38,7 @@ class QuantizedKernel(GemmKernel):
     def for_problem(cls, config: GemmConfig, problem: GemmProblem) -> "QuantizedKernel":
         assert isinstance(problem, QuantizedProblem)
         epilogue = GemmKernel.for_problem(config, problem).epilogue
-        layouts = problem.a, problem.b
+        layouts = problem.a.unpacked(), problem.b
         return cls(config.unscheduled(), problem.dtype, *layouts, epilogue, format=problem.format)
 
     @property

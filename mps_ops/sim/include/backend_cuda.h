@@ -1,5 +1,6 @@
 // Kernels on an NVIDIA GPU: a threadgroup is a one-dimensional block, and a simdgroup is a warp.
-// Macros: MSL_GROUP_X, _Y and _Z, MSL_USES_MATRICES, MSL_ENTRY_PARAMETERS, MSL_ENTRY_BUFFERS.
+// Macros: MSL_GROUP_X, _Y and _Z, MSL_USES_MATRICES, MSL_WIDENS_PRODUCTS, MSL_ENTRY_PARAMETERS and
+// MSL_ENTRY_BUFFERS.
 #pragma once
 
 #include "abi.h"
@@ -16,7 +17,23 @@
     return call;                            \
   }
 
+#ifndef SIMPLE_PACKED
+#define MSL_READ_PACKED(Whole, lanes)                             \
+  if constexpr (sizeof(*lanes) == 2 && sizeof(Whole) == 8) {      \
+    return __builtin_bit_cast(Whole, msl::eight_bytes_at(lanes)); \
+  }
+#endif
+
 namespace msl {
+
+// An Apple GPU loads a packed vector at once. This one can only load the aligned words around it.
+METAL_FUNC unsigned long eight_bytes_at(const void* address) {
+  const unsigned skew = (unsigned long)address % 4;
+  const unsigned* words = (const unsigned*)((const char*)address - skew);
+  const unsigned low = __funnelshift_r(words[0], words[1], 8 * skew);
+  const unsigned high = __funnelshift_r(words[1], skew ? words[2] : 0, 8 * skew);
+  return (unsigned long)high << 32 | low;
+}
 
 // Metal's fast functions flush denormals. CUDA's own spend several instructions on keeping them.
 METAL_FUNC float flushing_exp2(float x) {
@@ -191,9 +208,10 @@ METAL_FUNC void product_tf32(Pair& of_high, Pair& of_low, Split a0, Split a1, ui
 template <typename A, typename B>
 METAL_FUNC Pair multiply_accumulate(A a, B b, Pair sum, Spare& spare, Site) {
   using T = decltype(A::x);
-  if constexpr (kSame<A, B> && kSame<T, half>) {
+  constexpr bool kIsNarrow = kSame<A, B> && !MSL_WIDENS_PRODUCTS;
+  if constexpr (kIsNarrow && kSame<T, half>) {
     MSL_PRODUCT_16("f16");
-  } else if constexpr (kSame<A, B> && kSame<T, bfloat>) {
+  } else if constexpr (kIsNarrow && kSame<T, bfloat>) {
     MSL_PRODUCT_16("bf16");
   } else {
     // Two products give nearly float's precision, as a's remainder rides in the spare rows.

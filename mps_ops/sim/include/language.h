@@ -1,9 +1,33 @@
 // What Metal has without any #include, and the means to call a kernel.
 #pragma once
 
-#include "vectors.h"
+#include "packed_vectors.h"
 
 namespace msl {
+
+template <size_t kSize>
+METAL_FUNC auto word_of_size() {
+  if constexpr (kSize >= 8) {
+    return metal::vec<uint, kSize / 4>();
+  } else if constexpr (kSize == 4) {
+    return uint();
+  } else if constexpr (kSize == 2) {
+    return ushort();
+  } else {
+    return uchar();
+  }
+}
+
+// Copies a struct of bytes in the widest words that its alignment allows.
+template <typename T>
+METAL_FUNC void copy_in_words(T& to, const T& from) {
+  constexpr size_t kSize = alignof(T) < 16 ? alignof(T) : 16;
+  using Word = decltype(word_of_size<kSize>());
+  MSL_UNROLL
+  for (size_t i = 0; i < sizeof(T) / kSize; ++i) {
+    reinterpret_cast<Word*>(&to)[i] = reinterpret_cast<const Word*>(&from)[i];
+  }
+}
 
 // Each of these supplies one argument of a kernel, as whatever type the kernel declares.
 

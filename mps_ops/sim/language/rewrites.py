@@ -73,8 +73,8 @@ def _rewrite_attributes(program: Program, editor: Editor, constants: Mapping[int
 def _rewrite_pragmas(program: Program, editor: Editor, *, unroll: bool) -> None:
     for index, text in enumerate(program.tokens.texts):
         if text.startswith("#pragma"):
-            wanted = unroll and "unroll" in text and not re.search("disable|nounroll", text)
-            editor.texts[index] = '_Pragma("unroll")' if wanted else ""
+            count = " 1" * bool(re.search("disable|nounroll", text))
+            editor.texts[index] = f'_Pragma("unroll{count}")' if unroll and "unroll" in text else ""
 
 
 def threadgroup_variables(

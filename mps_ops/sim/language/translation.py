@@ -22,6 +22,7 @@ def translate(
     _label_torch_headers(program, editor)
     if for_cuda:
         _move_global_scope(program, editor)
+        _copy_bytes_in_words(program, editor)
     entry = f"MSL_ENTRY({rewrites.entry_call(program, editor, kernel)})"
     rewrites.place_entries(program, editor, [(kernel, entry)])
     return program.stand_in_includes + editor.render()
@@ -42,3 +43,19 @@ def _move_global_scope(program: Program, editor: Editor) -> None:
         if text == "::" and editor.texts[index] and tokens.text(index + 1) in ("metal", "c10"):
             follows_a_namespace = tokens.text(index - 1) == "c10"
             editor.texts[index] = "::" if follows_a_namespace else "::program::"
+
+
+def _copy_bytes_in_words(program: Program, editor: Editor) -> None:
+    """NVRTC copies a struct of 64 bytes or more a byte at a time, whatever its alignment."""
+    tokens = program.tokens
+    for record in program.declarations:
+        if record.kind != "record" or record.body is None or len(record.members) != 1:
+            continue
+        element, _, bracket, *_ = *tokens.between(record.members[0].span), "", ""
+        if element in ("char", "uchar", "uint8_t") and bracket == "[":
+            name = tokens.texts[record.body - 1]
+            editor.prepend(
+                tokens.partner[record.body],
+                f"METAL_FUNC {name}& operator=(const {name}& from) "
+                "{ msl::copy_in_words(*this, from); return *this; }",
+            )

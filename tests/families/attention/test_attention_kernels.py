@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attention_support import attend, check_attention, operands
-from support import assert_matches, cause_for_aten, exact, fenced, needs_simulator
+from support import assert_matches, cause_for_aten, exact, fenced, needs_simulator, run_peer
 
 import mps_ops
 from mps_ops.families.attention import heuristics
@@ -104,21 +104,6 @@ def test_the_count_of_visible_scores():
         behind = torch.arange(queries)[:, None] + (keys - queries) * has_length - torch.arange(keys)
         hidden = (behind < 0) & is_causal | (behind.abs() >= (window or 99))
         assert replace(own, has_length=has_length).visible_pairs == (~hidden).sum()
-
-
-def run_peer(*launches):
-    from mps_ops.sim.compile_shader import ShaderLibrary
-
-    def buffer(argument):
-        if isinstance(argument, bytes):
-            return torch.frombuffer(bytearray(argument), dtype=torch.uint8).to("mps")
-        return fenced(16, margin=0) if argument is None else argument
-
-    for source, constants, arguments, groups, group_size in launches:
-        groups, group_size = ([*sizes, 1, 1][:3] for sizes in (groups, group_size))
-        threads = [count * size for count, size in zip(groups, group_size, strict=True)]
-        kernel = ShaderLibrary(source, constants).peer
-        kernel(*map(buffer, arguments), threads=threads, group_size=group_size)
 
 
 @needs_simulator
