@@ -91,7 +91,7 @@ def gemv(x: Tensor, w: Tensor, out: Tensor, tile: tuple[int, ...]) -> PeerLaunch
     sizes, zeros = (struct.pack("i", size) for size in (k, n, k)), [bytes(8)] * 8
     return PeerLaunch(
         mlx_source(kernel, "complex.h", "gemv.h"),
-        {},
+        dict.fromkeys(range(2), 0),  # of other kernels
         [w, x, None, out, *sizes, *zeros],
         (cdiv(n, simdgroups_n * lanes_n * outputs), 1, 1),
         (32, simdgroups_k, simdgroups_n),

@@ -13,8 +13,9 @@ from tools.wheels import macos_wheel
 MLX = "mlx-metal==0.32.5"
 MLX_KERNELS = "mlx/backend/metal/kernels"
 STEEL_HEADERS = ("complex.h", "steel/gemm/gemm.h")
-# MLX's utils.h has these, but needs Apple's private builtins. Only a batch would call the first.
-_UTILS = """long elem_to_loc(uint, const constant int*, const constant long*, int);
+# MLX's utils.h has these, but needs Apple's private builtins. Only a batch calls elem_to_loc.
+_UTILS = """#define MLX_MTL_PRAGMA_UNROLL _Pragma("clang loop unroll(full)")
+long elem_to_loc(uint, const constant int*, const constant long*, int);
 template <typename T> struct Limits {
   static constexpr constant float min = -INFINITY;
   static constexpr constant float finite_min = -FLT_MAX;

@@ -16,7 +16,7 @@ from mps_ops.families.attention import shapes as attention_shapes
 from mps_ops.families.attention.args import AttentionArgs
 from mps_ops.families.attention.problem import Pass
 from mps_ops.families.conv.args import ConvArgs
-from mps_ops.families.conv.problem import ConvPass
+from mps_ops.families.conv.problem import ConvPass, ConvShape
 from mps_ops.families.conv.reference import convolve_exactly
 from mps_ops.families.conv.self_test import unit_scale
 from mps_ops.families.conv.shapes import REFERENCE_CONVS, parse_conv
@@ -60,7 +60,10 @@ def gemm(batch: int, m: int, k: int, n: int, orientation: str, dtype: torch.dtyp
 
 
 def conv(text: str, role: ConvPass, dtype: torch.dtype) -> Call:
-    shape = parse_conv(text)
+    return conv_of(parse_conv(text), role, dtype)
+
+
+def conv_of(shape: ConvShape, role: ConvPass, dtype: torch.dtype) -> Call:
     source, other = (
         _normal(*shape.of(name), dtype=dtype, scale=scale).to(memory_format=torch.channels_last)
         for name, scale in zip(role.operands, (1, unit_scale(role, shape)), strict=True)

@@ -9,43 +9,34 @@ import statistics
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from benchmarks.nvidia.contenders import Contender, operands, our_candidates, require_right
+from benchmarks.nvidia import cases, contenders, wide_loads
+from benchmarks.nvidia.contenders import Contender, operands, our_candidates, peer, require_right
+from benchmarks.nvidia.rules import checked_plans
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import time_all
-from mps_ops.families.conv.args import ConvArgs
 from mps_ops.families.conv.problem import ConvPass, ConvShape
-from mps_ops.families.conv.reference import convolve, convolve_exactly
-from mps_ops.families.conv.self_test import unit_scale
+from mps_ops.families.conv.reference import convolve
 from mps_ops.families.conv.shapes import REFERENCE_CONVS, parse_conv
-from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import candidates
-from mps_ops.sim.nvidia import CudaPlan
+from tools import mlx_conv
 
 _CASES = [(model, text, parse_conv(text)) for model, text in REFERENCE_CONVS]
 _PEER = "cuDNN"
 
 
+def _checked_candidates(call: cases.Call) -> dict[str, Contender]:
+    return dict(checked_plans(call, candidates(call.operator, *call.arguments)))
+
+
 @functools.cache
 def _times(shape: ConvShape, role: ConvPass = ConvPass.FORWARD) -> Times:
     """The rules' choice first, and cuDNN last."""
-    source, other = (
-        (torch.randn(shape.of(name), device="cuda") * scale).to(
-            torch.half, memory_format=torch.channels_last
-        )
-        for name, scale in zip(role.operands, (1, unit_scale(role, shape)), strict=True)
-    )
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        expected = convolve_exactly(role, shape, source, other)
-    call = ConvArgs.on(role, shape, source, other)
-    planner = OPERATORS[f"_conv_{role}"].plan
-    configs = candidates(f"_conv_{call.role}", *call[1:])
-    entrants: dict[str, Contender] = {
-        str(config): CudaPlan(planner, *call[1:], config=config) for config in configs
-    }
-    for config in configs:
-        require_right({str(config): entrants[str(config)]}, expected, config.error_allowance)
-    entrants[_PEER] = functools.partial(convolve, role, shape, source, other)
+        call = cases.conv_of(shape, role, torch.half)
+    entrants = _checked_candidates(call)
+    entrants[_PEER] = functools.partial(convolve, role, shape, *call.arguments[:2])
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         times = log[f"{role} {shape}"] = time_all(entrants)
     return times
@@ -86,6 +77,46 @@ def forward() -> Table:
             yield [model, text, *cells, f"{gemm / times[best]:.0%}", best]
 
 
+def _mlx(shape: ConvShape, input: Tensor, weight: Tensor) -> dict[str, Contender]:
+    """MLX's implicit GEMM in each tile. A 1 x 1 convolution may also be a plain GEMM."""
+    entrants = {}
+    for tile in mlx_conv.TILES:
+        out = torch.full(shape.of("output"), torch.nan, device="cuda")
+        out = out.to(input.dtype, memory_format=torch.channels_last)
+        launch = mlx_conv.implicit(shape, input, weight, out, tile)
+        if shape.channels % 16 == 0:
+            launch = launch._replace(source=wide_loads.in_conv(launch.source))
+        entrants[f"MLX ({tile})"] = peer([launch], out)
+    if shape.is_pointwise:
+        x, w = input.permute(0, 2, 3, 1).flatten(0, 2), weight.flatten(1)
+        for name, run in contenders.mlx(x, w).items():
+            entrants[f"MLX {name}"] = functools.partial(_as_images, run, shape)
+    return entrants
+
+
+def _as_images(run: Contender, shape: ConvShape) -> Tensor:
+    images, filters, height, width = shape.of("output")
+    return run().view(images, height, width, filters).permute(0, 3, 1, 2)
+
+
+def mlx() -> Table:
+    """Microseconds in float32, against MLX at its best, where it would not take Winograd"""
+    yield ["convolution", "ours", "MLX", "ratio", "by rule"]
+    ratios = []
+    for _, text, shape in _CASES:
+        if shape.is_depthwise or mlx_conv.takes_winograd(shape):
+            continue
+        call = cases.conv(text, ConvPass.FORWARD, torch.float32)
+        ours, theirs = _checked_candidates(call), _mlx(shape, *call.arguments[:2])
+        require_right(theirs, call.expected)
+        times = log[f"MLX {text}"] = time_all(ours | theirs)
+        best, peers_best = (min(times[name] for name in group) for group in (ours, theirs))
+        ratios.append([peers_best / time for time in (best, next(iter(times.values())))])
+        yield [text, *_microseconds(best, peers_best), *(f"{x:.2f}x" for x in ratios[-1])]
+    means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    yield ["geometric mean", "", "", *(f"{mean:.2f}x" for mean in means)]
+
+
 def winograd() -> Table:
     """Winograd's speed over that of our implicit GEMM, each at its best"""
     yield ["model", "convolution", "chosen by rule", "microseconds", "ratio"]
@@ -124,4 +155,4 @@ def gradients() -> Table:
 
 
 if __name__ == "__main__":
-    main(__doc__, forward, winograd, depthwise, gradients)
+    main(__doc__, forward, mlx, winograd, depthwise, gradients)

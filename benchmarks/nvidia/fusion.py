@@ -11,11 +11,13 @@ from torch import Tensor
 
 import mps_ops
 from benchmarks.fusion_cases import CASES, Case
-from benchmarks.nvidia import tables
+from benchmarks.nvidia import tables, wide_loads
+from benchmarks.nvidia.contenders import peer, require_right
 from benchmarks.nvidia.timing import Work, capture_stream, copy_bandwidth, time_all
 from mps_ops.compiler.scheduling.schedule import retargeted
 from mps_ops.compiler.trees import leaves
 from mps_ops.sim.nvidia import CudaGroups
+from tools import mlx_softmax
 
 _TOLERANCE = 1e-3  # of the error's norm: float16 rounds by 3e-4
 
@@ -87,5 +89,23 @@ def fusion() -> tables.Table:
     yield ["geometric mean", "", "", f"{forwards:.2f}x", "", f"{backwards:.2f}x"]
 
 
+def softmax() -> tables.Table:
+    """Microseconds for 128 MB of rows, against MLX's softmax at its best"""
+    yield ["Row", "Ours", "MLX", "Ratio"]
+    for length in 128, 1024, 4096, 32768:
+        x = torch.randn(2**26 // length, length, device="cuda", dtype=torch.half) * 4
+        out, entrants = torch.full_like(x, torch.nan), {}
+        for threads in [None] * (length <= mlx_softmax.LONGEST_SINGLE_ROW) + [1024]:
+            launch = mlx_softmax.softmax(x, out, threads)
+            wide = launch._replace(source=wide_loads.in_softmax(launch.source))
+            entrants[f"MLX {threads}"] = peer([wide], out)
+        with retargeted("cuda", CudaGroups()):
+            entrants["ours"] = functools.partial(mps_ops.fuse(CASES["softmax"].function), x)
+            require_right(entrants, x.double().softmax(-1))
+            times = tables.log[f"softmax {length}"] = time_all(entrants)
+        ours, theirs = times["ours"], min(times[name] for name in times if name != "ours")
+        yield [str(length), f"{1e6 * ours:.1f}", f"{1e6 * theirs:.1f}", f"{theirs / ours:.2f}x"]
+
+
 if __name__ == "__main__":
-    tables.main(__doc__, fusion)
+    tables.main(__doc__, fusion, softmax)

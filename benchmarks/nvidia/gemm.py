@@ -5,24 +5,35 @@ Every contender's result is compared with float64 before it is timed. "Ours" is 
 """
 
 import functools
+import math
 import statistics
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.nvidia import contenders
+from benchmarks.nvidia import cases, contenders
 from benchmarks.nvidia.contenders import Contender, operands, our_candidates, ours, require_right
+from benchmarks.nvidia.rules import race
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import ceiling, time_all
 from mps_ops.codegen.assembly import METAL_TYPES
 from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.shapes import REFERENCE_SHAPES, Shape
 from mps_ops.registry import candidates
+from mps_ops.sim.nvidia import widened_products
 
 _SHAPES = {shape.label: shape for shape in REFERENCE_SHAPES}
 _LLAMA = [shape for shape in REFERENCE_SHAPES if shape.label.startswith("llama")]
 _LARGE_WEIGHTS = [(4096, 4096), (4096, 11008), (8192, 2048)]  # K, N
+_UNALIGNED = {  # the orientation, the batch, M, K and N
+    "ViT, weights times values": ("NN", 96, 197, 197, 64),
+    "Whisper, weights times values": ("NN", 12, 1500, 1500, 64),
+    "GPT-2's head, input's gradient": ("NN", 1, 1024, 50257, 768),
+    "GPT-2's head, weight's gradient": ("TN", 1, 50257, 1024, 768),
+    "1 x 1 in NCHW, 14 x 14": ("NN", 32, 256, 1024, 196),
+}
 _BYTES_PAST_THE_CACHE = 400e6
 
 
@@ -67,21 +78,58 @@ def reference() -> Table:
             yield [shape.label, _name(dtype), *cells, *shares, _best(times)]
 
 
-def peers() -> Table:
-    """Microseconds in float32, against MLX's steel GEMM and tinygrad, each at its best"""
-    yield ["shape", "ours", "steel", "tinygrad", "ratio", "by rule"]
+def _against_peers(dtype: torch.dtype) -> Table:
+    yield ["shape", "ours", "MLX", "tinygrad", "ratio", "by rule"]
     ratios = []
     for shape in REFERENCE_SHAPES:
-        x, w = operands(*shape[1:], torch.float32)
+        x, w = operands(*shape[1:], dtype)
         groups = [our_candidates(x, w), contenders.mlx(x, w), contenders.tinygrad(x, w)]
         entrants = {name: entrant for group in groups for name, entrant in group.items()}
-        times = _race(f"{shape.label} peers", entrants, x, w)
+        times = _race(f"{shape.label} {_name(dtype)} peers", entrants, x, w)
         best = [min(times[name] for name in group) for group in groups]
         ratios.append([min(best[1:]) / time for time in (best[0], next(iter(times.values())))])
         cells = (f"{time * 1e6:.1f}" for time in best)
         yield [shape.label, *cells, *(f"{ratio:.2f}x" for ratio in ratios[-1])]
     means = map(statistics.geometric_mean, zip(*ratios, strict=True))
     yield ["geometric mean", "", "", "", *(f"{mean:.2f}x" for mean in means)]
+
+
+def peers() -> Table:
+    """Microseconds in float32, against MLX and tinygrad, each at its best"""
+    yield from _against_peers(torch.float32)
+
+
+def peers_in_16_bits() -> Table:
+    """The same in float16, with every contender's products widened as MLX widens its own"""
+    with widened_products():
+        yield from _against_peers(torch.float16)
+
+
+def unaligned() -> Table:
+    """The rate with odd lines, over that with aligned ones: at best, and by rule"""
+    yield ["layer", "orientation", "float32", "float16"]
+    for label, (orientation, *sizes) in _UNALIGNED.items():
+        cells = []
+        for dtype in torch.float32, torch.float16:
+            even = [sizes[0], *(size // 8 * 8 for size in sizes[1:])]
+            odd_times, even_times = (
+                _matmul_times(own, orientation, dtype) for own in (sizes, even)
+            )
+            work = math.prod(sizes) / math.prod(even)
+            ratios = (work * pick(even_times) / pick(odd_times) for pick in (min, _first))
+            cells.append(", ".join(f"{ratio:.2f}x" for ratio in ratios))
+        yield [label, orientation, *cells]
+
+
+def _first(times: Sequence[float]) -> float:
+    return times[0]
+
+
+def _matmul_times(sizes: Sequence[int], orientation: str, dtype: torch.dtype) -> list[float]:
+    call = cases.gemm(*sizes, orientation, dtype)  # type: ignore[call-arg,arg-type]
+    times = race(call, candidates(call.operator, *call.arguments))
+    log[f"{sizes} {orientation} {_name(dtype)}"] = times
+    return list(times.values())
 
 
 def ragged() -> Table:
@@ -150,4 +198,4 @@ def _cost_of_fusing(shape: Shape, dtype: torch.dtype) -> float:
 
 
 if __name__ == "__main__":
-    main(__doc__, reference, ragged, fusion, decode, peers)
+    main(__doc__, reference, ragged, unaligned, fusion, decode, peers, peers_in_16_bits)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.nvidia import wide_loads
+from benchmarks.nvidia.cases import packed_weight, quantized_arguments
 from benchmarks.nvidia.contenders import Contender, our_candidates, peer, require_right
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import copy_bandwidth, time_all
 from mps_ops.families.gemm.configs import ThinConfig
 from mps_ops.families.quantized import reference
-from mps_ops.families.quantized.formats import MODES, Format, PackedWeight
-from mps_ops.families.quantized.samples import sample_weight
+from mps_ops.families.quantized.formats import MODES, PackedWeight
 from mps_ops.families.quantized.shapes import LLAMA_LAYERS
 from mps_ops.ops.operator import OPERATORS
 from mps_ops.registry import candidates
@@ -33,21 +33,15 @@ _CHECKED_ROWS = 8
 
 
 def _weight(layer: str, mode: str = "affine", bits: int = 4) -> PackedWeight:
-    (k, n), generator = LLAMA_LAYERS[layer], torch.Generator("cuda").manual_seed(0)
-    return sample_weight(Format.usual(mode, torch.half, bits), n, k, generator, k**-0.5)
+    return packed_weight(*LLAMA_LAYERS[layer][::-1], mode, bits)
 
 
 def _bytes(weight: PackedWeight) -> int:
     return sum(part.nbytes for part in weight.parts.values())
 
 
-def _arguments(input: Tensor, weight: PackedWeight) -> list[object]:
-    options = weight.bits, weight.group_size, None, "none", weight.mode
-    return [input, *weight[:3], None, *options, *weight[3:5]]
-
-
 def _ours(operator: str, config: Config, input: Tensor, weight: PackedWeight) -> Contender:
-    return CudaPlan(OPERATORS[operator].plan, *_arguments(input, weight), config=config)
+    return CudaPlan(OPERATORS[operator].plan, *quantized_arguments(input, weight), config=config)
 
 
 def _qmv(is_wide: bool, input: Tensor, weight: PackedWeight) -> Contender:
@@ -68,7 +62,7 @@ def _few_rows(layer: str, rows: int, mode: str = "affine", bits: int = 4) -> tup
     input = torch.randn(rows, weight.shape[1], device="cuda").half()
     makers: dict[str, Callable[[Tensor, PackedWeight], Contender]] = {
         str(config): functools.partial(_ours, "quantized_linear", config)
-        for config in candidates("quantized_linear", *_arguments(input, weight))
+        for config in candidates("quantized_linear", *quantized_arguments(input, weight))
         if isinstance(config, ThinConfig) and rows <= config.tile_m <= 8 * rows
     }
     if rows == 1 and mode == "affine":
@@ -145,7 +139,7 @@ def many_rows() -> Table:
             dense = reference.dequantize(weight, torch.half)
             dense = dense if operator == "quantized_linear" else dense.T
             input = torch.randn(2048, dense.shape[1], device="cuda").half()
-            configs = candidates(operator, *_arguments(input, weight))
+            configs = candidates(operator, *quantized_arguments(input, weight))
             ours = {str(config): _ours(operator, config, input, weight) for config in configs}
             firsts = {name: lambda run=run: run()[:_CHECKED_ROWS] for name, run in ours.items()}
             require_right(dict(firsts), input[:_CHECKED_ROWS].double() @ dense.double().T)

@@ -26,13 +26,18 @@ _PAST_THE_CACHE = 120_000_000  # bytes
 _MOST_COPIES = 32
 
 
-def race(call: cases.Call, configs: Sequence[Config]) -> Times:
-    """Returns the seconds of one call. A cold one goes through copies of its operands in turn."""
-    planner, tensors = OPERATORS[call.operator].plan, leaves(Tensor, list(call.arguments))
+def checked_plans(call: cases.Call, configs: Sequence[Config]) -> dict[str, CudaPlan]:
+    planner = OPERATORS[call.operator].plan
     plans = {str(config): CudaPlan(planner, *call.arguments, config=config) for config in configs}
     for config in configs:
         allowance = call.allowance * config.error_allowance
         require_right({str(config): plans[str(config)]}, call.expected, allowance)
+    return plans
+
+
+def race(call: cases.Call, configs: Sequence[Config]) -> Times:
+    """Returns the seconds of one call. A cold one goes through copies of its operands in turn."""
+    plans, tensors = checked_plans(call, configs), leaves(Tensor, list(call.arguments))
     count = cdiv(_PAST_THE_CACHE, sum(tensor.nbytes for tensor in tensors)) if call.is_cold else 1
     copies = [{x: x.clone() for x in tensors} for _ in range(min(count, _MOST_COPIES) - 1)]
 

@@ -35,6 +35,14 @@ using bool_constant = integral_constant<bool, kValue>;
 using true_type = bool_constant<true>;
 using false_type = bool_constant<false>;
 
+// This only tells Apple's compiler that all threads have the same value.
+template <typename T>
+using uniform = T;
+template <typename T>
+METAL_FUNC constexpr T make_uniform(T value) {
+  return value;
+}
+
 template <bool, typename T = void>
 struct enable_if {};
 template <typename T>
