@@ -8,6 +8,8 @@ using namespace metal;
 
 // An array stays in registers only while every index into it is a constant.
 #define UNROLL _Pragma("clang loop unroll(full)")
+// A loop that seldom turns, or whose turns would all load at once, is better left rolled.
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
 
 #define CONSTANT static constant constexpr
 

@@ -16,6 +16,7 @@ struct Axes {
 METAL_FUNC uint offset_of(uint index, uint count, constant uint* sizes, constant uint* strides) {
   uint offset = 0;
   uint axis = 0;
+  NO_UNROLL
   for (; axis + 1 < count; ++axis) {
     const uint outer = index / sizes[axis];
     // We avoid %, as a division followed by a modulo has been miscompiled.

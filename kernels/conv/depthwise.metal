@@ -9,6 +9,12 @@ CONSTANT int TAPS = TAPS_DOWN * TAPS_ACROSS;
 CONSTANT int PITCH = VEC4S + 1;  // spreads the taps over the memory's banks
 CONSTANT int LINES = (BLOCK_DOWN - 1) * STRIDE_DOWN + TAPS_DOWN;
 
+// Unrolled, the loop over the lines loads them all at once. An M1 has registers for 18 pixels.
+#define IS_SMALL                                             \
+  (((BLOCK_DOWN - 1) * STRIDE_DOWN + TAPS_DOWN) *            \
+       ((BLOCK_ACROSS - 1) * STRIDE_ACROSS + TAPS_ACROSS) <= \
+   18)
+
 // A phase may have fewer taps than the kernel. A zero weight would not do: 0 * inf is NaN.
 METAL_FUNC bool has_tap(constant Phase* phase, uint tap, uint most) {
   return tap < (TRANSPOSED ? phase->taps.value : most);
@@ -74,8 +80,11 @@ void KERNEL_NAME(device const ELEMENT* source, device const ELEMENT* weight, EPI
   const SourceReader reader(source, params.source.channel, channel, params.columns);
 
   float4 sums[BLOCK_DOWN][BLOCK_ACROSS] = {};
-  // Unrolled, the loop would load all lines at once, and overflow an M1's registers.
-#pragma clang loop unroll(disable)
+#if IS_SMALL
+  UNROLL
+#else
+  NO_UNROLL
+#endif
   for (uint index = 0; index < LINES; ++index) {
     const Line line(reader, params, corner, index);
     UNROLL

@@ -26,16 +26,10 @@ struct SimdgroupCore {
   // With OVERLAP the next tile's loads run during this tile's arithmetic, at a cost in registers.
   template <bool OVERLAP, typename LoaderA, typename LoaderB>
   METAL_FUNC void multiply(thread LoaderA& a, thread LoaderB& b, uint k) thread {
-    constexpr int AHEAD = OVERLAP ? DEPTH : 0;
-    int depth_left = int(k);
     if (OVERLAP) {
-      fetch<true>(a, b, k);
-    }
-    for (; depth_left >= AHEAD + DEPTH; depth_left -= DEPTH) {
-      advance<OVERLAP, false>(a, b, DEPTH);
-    }
-    for (; depth_left > 0; depth_left -= DEPTH) {
-      advance<OVERLAP, true>(a, b, uint(max(depth_left - AHEAD, 0)));
+      multiply_overlapping(a, b, int(k));
+    } else {
+      multiply_in_turn(a, b, int(k));
     }
   }
 
@@ -52,22 +46,46 @@ struct SimdgroupCore {
   }
 
  private:
-  template <bool PARTIAL, typename LoaderA, typename LoaderB>
-  static METAL_FUNC void fetch(thread LoaderA& a, thread LoaderB& b, uint depth_left) {
-    a.template fetch<PARTIAL>(depth_left);
-    b.template fetch<PARTIAL>(depth_left);
+  template <typename LoaderA, typename LoaderB>
+  METAL_FUNC void multiply_in_turn(thread LoaderA& a, thread LoaderB& b, int depth_left) thread {
+    for (; depth_left >= DEPTH; depth_left -= DEPTH) {
+      fetch<false>(a, b, DEPTH);
+      restage(a.tile, b.tile);
+      multiply_stage(a.tile, b.tile);
+    }
+    if (depth_left > 0) {
+      fetch<true>(a, b, depth_left);
+      restage(a.tile, b.tile);
+      multiply_stage(a.tile, b.tile);
+    }
   }
 
-  template <bool OVERLAP, bool PARTIAL, typename LoaderA, typename LoaderB>
-  METAL_FUNC void advance(thread LoaderA& a, thread LoaderB& b, uint depth_to_fetch) thread {
-    if (!OVERLAP) {
-      fetch<PARTIAL>(a, b, depth_to_fetch);
-    }
+  // The loads end each turn of the loop. Anywhere else, a compiler that is short of registers moves
+  // them down behind the arithmetic.
+  template <typename LoaderA, typename LoaderB>
+  METAL_FUNC void multiply_overlapping(thread LoaderA& a, thread LoaderB& b,
+                                       int depth_left) thread {
+    fetch<true>(a, b, depth_left);
     restage(a.tile, b.tile);
-    if (OVERLAP) {
-      fetch<PARTIAL>(a, b, depth_to_fetch);
+    fetch<true>(a, b, depth_left - DEPTH);
+    for (; depth_left >= 3 * DEPTH; depth_left -= DEPTH) {
+      multiply_stage(a.tile, b.tile);
+      restage(a.tile, b.tile);
+      fetch<false>(a, b, DEPTH);
     }
-    multiply_stage(a.tile, b.tile);
+    for (; depth_left > 0; depth_left -= DEPTH) {
+      multiply_stage(a.tile, b.tile);
+      if (depth_left > DEPTH) {
+        restage(a.tile, b.tile);
+        fetch<true>(a, b, depth_left - 2 * DEPTH);
+      }
+    }
+  }
+
+  template <bool PARTIAL, typename LoaderA, typename LoaderB>
+  static METAL_FUNC void fetch(thread LoaderA& a, thread LoaderB& b, int depth_left) {
+    a.template fetch<PARTIAL>(uint(max(depth_left, 0)));
+    b.template fetch<PARTIAL>(uint(max(depth_left, 0)));
   }
 
   template <typename TileA, typename TileB>

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import ctypes
 import functools
+import math
 import multiprocessing
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -66,7 +67,8 @@ def to_cuda(wanted: Specialisation) -> str:
     macros = {
         **{f"GROUP_{axis}": size for axis, size in zip("XYZ", [*group_size, 1, 1], strict=False)},
         "USES_MATRICES": int(
-            any(word.startswith("simdgroup_mul") for word in program.tokens.texts)
+            math.prod(group_size) % 32 == 0
+            and any(word.startswith("simdgroup_mul") for word in program.tokens.texts)
         ),
         "WIDENS_PRODUCTS": int(wanted.widens_products),
         "ENTRY_PARAMETERS": ", ".join(declarations),

@@ -27,6 +27,8 @@ IMPLICIT_TILES = (
     SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
     SimdgroupConfig(192, 8, 64, 4, 1),
     SimdgroupConfig(64, 64, 8, 2, 2),
+    SimdgroupConfig(64, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(128, 64, 32, 2, 2),
 )
 
 IMPLICIT_MPP_TILES = (MPP_STAGED, MPP_SMALL, MppConfig(64, 32, 4), MppConfig(128, 64, 4))

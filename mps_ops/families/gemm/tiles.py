@@ -39,6 +39,11 @@ SIMDGROUP_TILES = (
     SimdgroupConfig(48, 64, 32, 1, 4, prefetch=True),
     SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
     SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
+    SimdgroupConfig(64, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(96, 64, 16, 2, 2, prefetch=True),
+    SimdgroupConfig(96, 96, 16, 2, 2),
+    SimdgroupConfig(128, 64, 32, 2, 2),
+    SimdgroupConfig(32, 32, 64, 2, 2, prefetch=True),
 )
 
 MPP_SMALL = MppConfig(32, 32, 4)

@@ -29,6 +29,7 @@ _FILE = "loops/share.h"
 _THREADS = 128
 _MAX_LANES = 512  # of a row. More would leave too few registers for each
 _HELD_VALUES = 64  # that one thread holds in registers, over all large operands
+_ELEMENTS_TO_FILL_A_CORE = 2**16  # twice over, at 32 for each thread
 
 
 class Loop(NamedTuple):
@@ -48,8 +49,7 @@ def plan_loop(plan: Plan, loop: Loop, binding: Binding) -> None:
     if math.prod(loop.sizes) >= INDEX_LIMIT:
         raise Unsupported(f"a loop over {math.prod(loop.sizes)} elements has 2^31 or more")
     if not (operands := _as_dense_copy(loop, binding)) or not try_transpose(plan, *operands):
-        items = _items_for(loop, plan.device)
-        vector = _vector_for(loop, binding, items)
+        items, vector = _share_for(loop, binding, plan.device)
         kernel = LoopKernel(loop.walk, loop.depth, items, binding.program, vector)
         kernel.launch(plan, loop, binding)
 
@@ -70,6 +70,20 @@ def _as_dense_copy(loop: Loop, binding: Binding) -> tuple[TensorMeta, TensorMeta
     return (out, source) if is_plain and not is_moved else None
 
 
+def _share_for(loop: Loop, binding: Binding, device: Device) -> tuple[int, int]:
+    """Returns the elements of a thread, and of each of its pieces."""
+    items = _items_for(loop, device)
+    is_narrow = max(binding.buffers, key=lambda buffer: buffer.numel).dtype.itemsize == 2
+    suits = is_narrow and loop.walk != COLUMNS and items >= 2 * VEC8
+    if not (suits and _moves_in_vectors(loop, binding, VEC8)):
+        return items, VEC4
+    # Eight 16-bit elements fill one load. Four such pieces then share a row's address arithmetic.
+    has_much_arithmetic = loop.depth > 1 if loop.walk == ROWS else len(binding.addresses) > 3
+    has_room = loop.streams <= 2 and loop.slices == 1 and not device.has_fixed_registers
+    is_large = math.prod(loop.sizes) >= _ELEMENTS_TO_FILL_A_CORE * device.cores
+    return 4 * VEC8 if has_much_arithmetic and has_room and is_large else items, VEC8
+
+
 def _items_for(loop: Loop, device: Device) -> int:
     """Returns enough elements per thread to hide memory latency without spilling registers."""
     if loop.walk == ROWS and loop.slices > 1:  # The sums need registers too.
@@ -77,14 +91,6 @@ def _items_for(loop: Loop, device: Device) -> int:
     if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1) and not device.has_fixed_registers:
         return 32  # This also halves each element's share of the cross-lane reductions.
     return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), VEC4)
-
-
-def _vector_for(loop: Loop, binding: Binding, items: int) -> int:
-    """Eight 16-bit elements fill one load, and share its address arithmetic."""
-    sizes = [buffer.dtype.itemsize for buffer in binding.buffers]
-    largest = max(range(len(sizes)), key=lambda index: binding.buffers[index].numel)
-    suits = sizes[largest] == 2 and loop.walk != COLUMNS and items >= 2 * VEC8
-    return VEC8 if suits and _moves_in_vectors(loop, binding, VEC8) else VEC4
 
 
 def _moves_in_vectors(loop: Loop, binding: Binding, vector: int) -> bool:

@@ -17,12 +17,10 @@
     return call;                            \
   }
 
-#ifndef SIMPLE_PACKED
 #define MSL_READ_PACKED(Whole, lanes)                             \
   if constexpr (sizeof(*lanes) == 2 && sizeof(Whole) == 8) {      \
     return __builtin_bit_cast(Whole, msl::eight_bytes_at(lanes)); \
   }
-#endif
 
 namespace msl {
 
