@@ -1,9 +1,10 @@
 """Defines what a family of kernels gives the registry, the tuner and the command line."""
 
 import itertools
+import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -28,6 +29,28 @@ class Config:
     """A config is one way to run a problem. It prints as the name that tuning.json stores."""
 
     error_allowance: ClassVar[int] = 1  # times the error of a sum that is rounded once
+
+
+class OnDemand(Sequence[Config]):
+    """Works out each config only when it is asked for. Most plans need only the first."""
+
+    def __init__(self, configs: Iterable[Config]) -> None:
+        self._known: dict[Config, None] = {}  # without repeats
+        self._rest = iter(configs)
+
+    def _first(self, count: float) -> list[Config]:
+        while len(self._known) < count and (config := next(self._rest, None)) is not None:
+            self._known[config] = None
+        return list(self._known)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._first(index + 1 if isinstance(index, int) and index >= 0 else math.inf)[index]
+
+    def __len__(self) -> int:
+        return len(self._first(math.inf))
+
+    def __bool__(self) -> bool:
+        return bool(self._first(1))
 
 
 class Ranking(NamedTuple):

@@ -45,6 +45,7 @@ class _TooNew(ValueError):
 
 
 MIGRATIONS: dict[int, Callable[[Document], Document]] = {}  # by the format that each upgrades
+SUCCESSORS: dict[str, str] = {}  # for a digest of kernels, the later one that keeps its results
 
 _unsaved: dict[Path, Results] = {}  # what could not be written still holds in this process
 
@@ -145,7 +146,9 @@ def _parsed(text: bytes) -> Document:
 def _machine_in(entry: Any) -> Machine | None:
     """Returns the machine that an item of `machines` is for, or None if the item is damaged."""
     try:
-        machine = frozenset((fact, entry["machine"][fact]) for fact in _FACTS)
+        facts = {fact: entry["machine"][fact] for fact in _FACTS}
+        facts["kernels"] = SUCCESSORS.get(facts["kernels"], facts["kernels"])
+        machine = frozenset(facts.items())
         return machine if isinstance(entry["results"], dict) else None
     except (KeyError, TypeError):
         return None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from mps_ops import _C
+from mps_ops.runtime.rates import APPLE_RATES, Rates
 
 OLDEST_FAMILY = 7
 OLDEST_MACOS = 14
@@ -19,6 +20,12 @@ class Device:
     max_threadgroup_bytes: int = 32 * 1024
     max_buffer_bytes: int = 2**32
     simulated: bool = False
+    foreign_rates: Rates | None = None  # for a GPU that is not Apple's
+
+    @property
+    def rates(self) -> Rates:
+        nearest = min(max(self.family, OLDEST_FAMILY), max(APPLE_RATES))
+        return self.foreign_rates or APPLE_RATES[nearest]
 
     @property
     def has_fixed_registers(self) -> bool:

@@ -1,6 +1,7 @@
 """Lists the chips that the simulator can claim to be."""
 
 from mps_ops.runtime.device import Device
+from mps_ops.runtime.rates import BySize, Rates
 
 # Each runs the oldest macOS that both it and we support, which has the least forgiving compiler.
 _GENERATIONS = {
@@ -15,6 +16,26 @@ CHIPS = {
     for generation, (family, macos, tiers) in _GENERATIONS.items()
     for tier, cores in tiers.items()
 }
+
+# An NVIDIA GPU, as our translation drives it. The sizes are its maker's, and the rest is fitted.
+H100 = Rates(
+    hertz=1.75e9,
+    memory_bandwidth=3e12 / 132,
+    launch_seconds=1.3e-6,
+    latency_cycles=650,
+    product_cycles=BySize(3.9, 16.4),
+    fragment_instructions=BySize(1.5, 9.5),
+    packed_instructions=BySize(50, 0),
+    sum_registers=BySize(3.8, 4.6),
+    on_core_bandwidth=128,
+    staging_bandwidth=25,
+    cache_bandwidth=58,
+    line_cycles=1.9,
+    thread_registers=255,
+    core_registers=65536,
+    core_simdgroups=64,
+    core_threadgroup_bytes=220 * 1024,
+)
 
 
 def metal_version(device: Device) -> int:

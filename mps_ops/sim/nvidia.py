@@ -22,12 +22,14 @@ from cuda.bindings import driver, nvrtc
 from mps_ops.compiler.scheduling.schedule import plan_schedule
 from mps_ops.registry import overrides
 from mps_ops.registry.family import Config
-from mps_ops.runtime.device import Device
+from mps_ops.runtime.device import Device, set_device
 from mps_ops.runtime.plan import Kernel, Launch, Planner
 from mps_ops.runtime.planned_call import PlannedCall, blank
+from mps_ops.runtime.rates import BySize
 from mps_ops.runtime.runtime_values import Patch
 from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.sim import toolchain
+from mps_ops.sim.chips import H100
 from mps_ops.sim.language.program import Program
 from mps_ops.sim.language.tokens import MetalError
 from mps_ops.sim.language.translation import translate
@@ -116,10 +118,12 @@ _widens_products = ContextVar("widens_products", default=False)
 def widened_products() -> Iterator[None]:
     """Launches made here multiply 16-bit matrices at float32's rate, as an M1 to M4 does."""
     token = _widens_products.set(True)
+    set_device(this_gpu())
     try:
         yield
     finally:
         _widens_products.reset(token)
+        set_device(this_gpu())
 
 
 class CudaLaunch:
@@ -175,9 +179,13 @@ def workers() -> ProcessPoolExecutor:
 
 
 def this_gpu() -> Device:
-    """The GPU gets the rules of an M4 with as many cores as it has multiprocessors."""
-    properties = torch.cuda.get_device_properties()
-    return Device(properties.name, 9, properties.multi_processor_count, (15, 0), "", simulated=True)
+    """The GPU gets what an M4 can run, with its own cores and rates."""
+    properties, rates = torch.cuda.get_device_properties(), H100
+    if _widens_products.get():
+        by_size = {name: x for name, x in rates._asdict().items() if isinstance(x, BySize)}
+        rates = rates._replace(**{name: x._replace(narrow=x.wide) for name, x in by_size.items()})
+    cores = properties.multi_processor_count
+    return Device(properties.name, 9, cores, (15, 0), "", simulated=True, foreign_rates=rates)
 
 
 class CudaPlan:

@@ -52,8 +52,8 @@ class AttentionConfig(Config):
 
     def resident_registers(self, variant: Variant) -> int:
         """Counts the 32-bit registers in which a lane keeps its operands and sums."""
-        held = sum(map(self._columns, variant.held_sizes)) * variant.dtype.itemsize
-        summed = sum(map(self._columns, variant.summed_sizes)) * 4
+        held = sum(map(self.columns, variant.held_sizes)) * variant.dtype.itemsize
+        summed = sum(map(self.columns, variant.summed_sizes)) * 4
         return (held + summed) * self.rows // (4 * SIMDGROUP_WIDTH)
 
     def staging_registers(self, variant: Variant) -> int:
@@ -64,8 +64,8 @@ class AttentionConfig(Config):
         )
 
     def threadgroup_bytes(self, variant: Variant) -> int:
-        columns = self.head_shares * sum(map(self._columns, variant[2:4]))
-        staged = self.step * (columns * variant.dtype.itemsize + 2 * VECTOR_BYTES)
+        length = self.head_shares * sum(map(self.columns, variant[2:4]))
+        staged = self.step * (length * variant.dtype.itemsize + 2 * VECTOR_BYTES)
         exchanged = 4 * max(self.block * self.rows // SIMDGROUP_WIDTH, 8) * self.threads
         is_shared = self.walk_shares * self.head_shares > 1
         return (staged if self.staged else 2 * VECTOR_BYTES) + (exchanged if is_shared else 4)
@@ -78,6 +78,6 @@ class AttentionConfig(Config):
             return f"needs {needed} bytes of threadgroup memory, over {limit}"
         return None
 
-    def _columns(self, size: int) -> int:
+    def columns(self, size: int) -> int:
         """Returns a simdgroup's share of a head's columns."""
         return 8 * cdiv(size, 8 * self.head_shares)

@@ -1,5 +1,6 @@
 """Ranks the tiles and splits for one pass of attention, and lists its kernels for the checks."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -11,14 +12,25 @@ from mps_ops.families.attention import heuristics, shapes
 from mps_ops.families.attention.configs import AttentionConfig
 from mps_ops.families.attention.kernels import AttentionKernel, MergeKernel
 from mps_ops.families.attention.problem import AttentionProblem, Pass, Variant
+from mps_ops.families.attention.work import work_of
 from mps_ops.families.attention.workload import AttentionWorkload
 from mps_ops.families.gemm.configs import GemmConfig
-from mps_ops.registry.family import BenchmarkShape, Call, Config, Family, KernelSet, Ranking
+from mps_ops.registry.cost import Estimator
+from mps_ops.registry.family import (
+    BenchmarkShape,
+    Call,
+    Config,
+    Family,
+    KernelSet,
+    OnDemand,
+    Ranking,
+)
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.integers import power_of_two
 from mps_ops.runtime.plan import Kernel
 
 _ANY_MAC = Device("", 7, 8, (14,), "")
+_MOST_SPLITS = 64
 
 
 def _variants(which: Pass, dtype: torch.dtype) -> Iterator[Variant]:
@@ -48,6 +60,15 @@ def _splitting(dtype: torch.dtype) -> Iterator[Kernel]:
     yield AttentionKernel(Variant(Pass.FORWARD, dtype, 64, 64), heuristics.DECODING, widens=True)
 
 
+def _splits(
+    problem: AttentionProblem, tile: AttentionConfig, device: Device
+) -> list[AttentionConfig]:
+    """Only the forward pass can split its keys."""
+    (whole,) = work_of(problem, device, tile)
+    most = min(_MOST_SPLITS, int(whole.steps) // 2) if problem.variant.which is Pass.FORWARD else 1
+    return [tile, *(replace(tile, splits=n) for n in whole.splits_worth_trying(device, most))]
+
+
 class AttentionFamily(Family[AttentionProblem, AttentionConfig]):
     name = "attention"
     sources = ("attention/*.metal",)
@@ -69,21 +90,19 @@ class AttentionFamily(Family[AttentionProblem, AttentionConfig]):
     incidental = r" G=\d+"
 
     def rank(self, problem: AttentionProblem, device: Device) -> Ranking:
-        first, reason = heuristics.preferred_tile(problem, device)
-        tiles = dict.fromkeys([first, *heuristics.all_tiles(problem, device)])
+        rule, reason = heuristics.preferred_tile(problem, device)
+        tiles = dict.fromkeys([rule, *heuristics.all_tiles(problem, device)])
         reasons = {tile: tile.rejection(problem.variant, device) for tile in tiles}
-        legal = [tile for tile in tiles if not reasons[tile]]
-        filling = [
-            replace(tile, splits=heuristics.splits_to_fill(tile, problem, device)) for tile in legal
-        ]
-        others = (
-            replace(config, splits=splits)
-            for config in filling
-            for splits in (config.splits // 2, 2 * config.splits, 1)
-            if config.splits > 1
-        )
+        estimator = Estimator(functools.partial(work_of, problem, device), device)
+        first = []
+        if device.foreign_rates or reasons[rule]:
+            reason = "the fastest by estimate"
+        else:
+            config, reason = estimator.improved(rule, reason, _splits(problem, rule, device))
+            first.append(config)
+        others = estimator.in_order(_splits(problem, x, device) for x in tiles if not reasons[x])
         rejections: dict[Config, str] = {tile: why for tile, why in reasons.items() if why}
-        return Ranking(list(dict.fromkeys([*filling, *others])), reason, rejections)
+        return Ranking(OnDemand(itertools.chain(first, others)), reason, rejections)
 
     def bucket(self, problem: AttentionProblem) -> str:
         variant = problem.variant

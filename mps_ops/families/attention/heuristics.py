@@ -1,4 +1,4 @@
-"""Lists attention's tiles, and guesses the best. We have measured none on an Apple GPU."""
+"""Lists attention's tiles, and says which an Apple GPU gets. We have measured none on one."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from mps_ops.families.attention.configs import AttentionConfig
-from mps_ops.families.attention.problem import AttentionProblem, Pass, Variant
-from mps_ops.families.gemm.heuristics import FAMILY_WITH_MATRIX_UNITS, SIMDGROUPS_TO_FILL_A_CORE
+from mps_ops.families.attention.problem import AttentionProblem, Variant
+from mps_ops.families.gemm.heuristics import FAMILY_WITH_MATRIX_UNITS
 from mps_ops.runtime.device import Device
 
 PREFILL = AttentionConfig(8, 32, row_shares=4, staged=True)
@@ -40,8 +40,6 @@ _RESIDENT_REGISTERS = 64
 _STAGING_REGISTERS = 32
 _MOST_SIMDGROUPS = 8
 _MOST_SHORT_ROWS = 16
-_LEAST_KEYS_IN_A_SPLIT = 256
-_MOST_SPLITS = 64
 _HEADS_THAT_STOCK_FUSES = 32, 64, 72, 80, 96, 128, 256
 
 
@@ -82,16 +80,6 @@ def fitted(
     if fits(tile) and tile.row_shares > 1:
         return tile
     return replace(tile, staged=False, prefetch=False)
-
-
-def splits_to_fill(tile: AttentionConfig, problem: AttentionProblem, device: Device) -> int:
-    """Returns how many splits of the keys fill every core: a power of two."""
-    if problem.variant.which is not Pass.FORWARD:
-        return 1
-    launched = max(tile.simdgroups * tile.tile_count(problem), 1)
-    room = SIMDGROUPS_TO_FILL_A_CORE * device.cores // launched
-    by_length = problem.visible_pairs // max(problem.queries * _LEAST_KEYS_IN_A_SPLIT, 1)
-    return 1 << max(min(room, by_length, _MOST_SPLITS), 1).bit_length() - 1
 
 
 def why_aten_may_be_faster(problem: AttentionProblem, device: Device) -> str | None:

@@ -17,11 +17,12 @@ from mps_ops.families.gemm.problem import Epilogue
 from mps_ops.families.gemm.split_k import max_splits
 from mps_ops.families.loops.copy import dense_copy
 from mps_ops.families.loops.sum import sum_slices
+from mps_ops.runtime.device import Device
 from mps_ops.runtime.integers import cdiv
 from mps_ops.runtime.plan import Plan, SelfTest
 
-_CHANNELS = 32  # of a threadgroup, as in kernels/conv/depthwise_line.h
-_VEC4S = _CHANNELS // 4
+CHANNELS = 32  # of a threadgroup, as in kernels/conv/depthwise_line.h
+_VEC4S = CHANNELS // 4
 _MIN_BLOCKS_PER_SLICE = 16
 
 
@@ -52,7 +53,7 @@ class DepthwiseKernel(ConvKernel):
         return "depthwise" + "_weight_grad" * is_grad, f"{self.tile} {window} {vec4s}", macros
 
     def launch(self, plan: Plan, conv: Conv) -> None:
-        channel_blocks = cdiv(conv.shape.groups, _CHANNELS)
+        channel_blocks = cdiv(conv.shape.groups, CHANNELS)
         for index, sweeps in enumerate(sweeps_of(conv.role, conv.shape)):
             fields, blocks = self._fields(conv, sweeps)
             fields["channel_blocks"] = parameters.divisor(channel_blocks)
@@ -77,7 +78,7 @@ class DepthwiseKernel(ConvKernel):
             self,
             [conv.source, conv.other, conv.out],
             parameters.pack(PARAMS_FILE, "ConvParams", **fields),
-            groups=(cdiv(conv.shape.groups, _CHANNELS), self.down.taps, cdiv(count, simdgroups)),
+            groups=(cdiv(conv.shape.groups, CHANNELS), self.down.taps, cdiv(count, simdgroups)),
             group_size=self.tile.threads,
             config=self.tile,
             flops=conv.shape.flops,
@@ -103,7 +104,7 @@ class DepthwiseKernel(ConvKernel):
             return window._replace(size=size, before=1, after=1)
 
         is_whole = self.source_in_vec4 or self.rest_in_vec4 or self.epilogue.paired_loads
-        channels = _CHANNELS + (4 if is_whole else 3)
+        channels = CHANNELS + (4 if is_whole else 3)
         window_axes = fitted(self.down, self.tile.tile_m), fitted(self.across, self.tile.tile_n)
         shape = ConvShape(2, channels, channels, channels, *window_axes)
         sample = Sample(self.role, shape, self.dtype, self.epilogue, generator)
@@ -133,14 +134,14 @@ def try_depthwise(plan: Plan, conv: Conv, problem: ConvProblem, config: GemmConf
     if not is_grad:
         kernel.launch(plan, conv)
         return True
-    partial, slices = conv.into_slices(plan, _slice_count(plan, problem, config))
+    partial, slices = conv.into_slices(plan, slice_count(problem, config, plan.device))
     kernel.launch_slices(plan, partial, slices.shape[0])
     sum_slices(plan, conv.out, slices)
     return True
 
 
-def _slice_count(plan: Plan, problem: ConvProblem, config: GemmConfig) -> int:
-    simdgroups_per_slice = cdiv(problem.shape.groups, _CHANNELS) * problem.shape.down.taps
-    to_fill = 2 * SIMDGROUPS_TO_FILL_A_CORE * plan.device.cores // simdgroups_per_slice
+def slice_count(problem: ConvProblem, config: GemmConfig, device: Device) -> int:
+    simdgroups_per_slice = cdiv(problem.shape.groups, CHANNELS) * problem.shape.down.taps
+    to_fill = 2 * SIMDGROUPS_TO_FILL_A_CORE * device.cores // simdgroups_per_slice
     by_depth = problem.k // (config.tile_n * _MIN_BLOCKS_PER_SLICE)
     return max(min(to_fill, by_depth, max_splits(problem)), 1)

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from mps_ops.families.conv import heuristics, kernel_sets, shapes, tiles
+from mps_ops.families.conv import heuristics, kernel_sets, shapes, tiles, work
 from mps_ops.families.conv.args import ConvArgs
+from mps_ops.families.conv.configs import DepthwiseConfig, WinogradConfig
 from mps_ops.families.conv.problem import ConvPass, ConvProblem, ConvShape, WindowAxis
 from mps_ops.families.conv.workload import ConvWorkload
 from mps_ops.families.gemm.configs import GemmConfig
 from mps_ops.families.gemm.family import GemmFamily
 from mps_ops.families.gemm.heuristics import Choice
+from mps_ops.registry.cost import Work
 from mps_ops.registry.family import BenchmarkShape, Call
 from mps_ops.registry.workload import Workload
 from mps_ops.runtime.device import Device
@@ -29,6 +31,7 @@ class ConvFamily(GemmFamily[ConvProblem]):
     benchmark_shapes = shapes.BENCHMARK_SHAPES
     shape_example = "8x64x56x56,o128,k3,s2,p1"
     incidental = GemmFamily.incidental + r"| (?!1x1 )\d+x\d+| (stride|dilation)\S+"
+    untuned_tiles = frozenset(tiles.UNTUNED_TILES)
     split_limit = 256  # a weight's gradient sums over far more terms than MLX's GEMMs do
 
     def tiles(self, problem: ConvProblem) -> Sequence[GemmConfig]:
@@ -38,8 +41,12 @@ class ConvFamily(GemmFamily[ConvProblem]):
         own = heuristics.preferred_tiles if problem.gathers else super().preferred_tiles
         return own(problem, device)
 
-    def splits_by_default(self, problem: ConvProblem) -> bool:
-        return problem.role is ConvPass.WEIGHT_GRAD  # the others are one launch, as in MLX
+    def work(self, problem: ConvProblem, tile: GemmConfig, device: Device) -> list[Work]:
+        if isinstance(tile, DepthwiseConfig):
+            return work.depthwise(problem, tile, device)
+        if isinstance(tile, WinogradConfig):
+            return work.winograd(problem, tile, device)
+        return [work.implicit(problem, tile, device)]
 
     def workload(self, problem: ConvProblem) -> Workload:
         return ConvWorkload(problem)

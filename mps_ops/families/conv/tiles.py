@@ -1,6 +1,7 @@
-"""Lists convolution's tiles. The heuristics choose among the named ones; the rest need tuning."""
+"""Lists convolution's tiles. On an Apple GPU, the rules choose among the named ones."""
 
 from mps_ops.families.conv.configs import DepthwiseConfig, WinogradConfig
+from mps_ops.families.gemm import tiles
 from mps_ops.families.gemm.configs import GemmConfig, MppConfig, SimdgroupConfig
 from mps_ops.families.gemm.tiles import MPP_SMALL, MPP_STAGED, NARROW, SMALL, SQUARE, TINY
 
@@ -55,3 +56,4 @@ TILES: tuple[GemmConfig, ...] = (
     *IMPLICIT_MPP_TILES,
     *WINOGRAD_TILES,
 )
+UNTUNED_TILES = (*tiles.UNTUNED_TILES, MPP_STAGED, COLUMNS_8, COLUMNS_16, *DEFAULT_DEPTHWISE)

@@ -82,6 +82,10 @@ class GemmConfig(Config, ABC):
         """Says why this config does not suit the operands, if it does not."""
         return None
 
+    def may_replace(self, rule: "GemmConfig") -> bool:
+        """Says whether the cost model may put this in place of a rule's tile on an Apple GPU."""
+        return type(self) is type(rule)
+
     def _gather_mismatch(self, problem: GemmProblem, depth: int) -> str | None:
         """Checks the limits of kernels/conv/gather_loader.h."""
         for outer, layout in (self.tile_m, problem.a), (self.tile_n, problem.b):
@@ -152,6 +156,11 @@ class MppConfig(_CooperativeConfig):
             return f"needs Metal 4.0, but PYTORCH_MPS_METAL_VERSION is {version}"
         return GemmConfig.unsupported_reason(device)
 
+    def may_replace(self, rule: GemmConfig) -> bool:
+        """The model does not know MPP's insides, and so only shrinks a tile to fill the cores."""
+        is_smaller = self.tile_m <= rule.tile_m and self.tile_n <= rule.tile_n
+        return super().may_replace(rule) and is_smaller
+
     def mismatch(self, problem: GemmProblem) -> str | None:
         if problem.gathers:
             return self._gather_mismatch(problem, self.staged_depth)
@@ -176,6 +185,10 @@ class ThinConfig(_CooperativeConfig):
 
     def threadgroup_bytes(self, problem: GemmProblem) -> int:
         return 4 * math.prod((self.simdgroups, self.tile_m, self.tile_n))
+
+    def may_replace(self, rule: GemmConfig) -> bool:
+        """With fewer rows it would read the weight again, and Apple's caches are small."""
+        return super().may_replace(rule) and self.tile_m == rule.tile_m
 
     def mismatch(self, problem: GemmProblem) -> str | None:
         if problem.gathers:

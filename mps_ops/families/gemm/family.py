@@ -1,25 +1,34 @@
 """Ranks the tiles and schedules for a GEMM. Convolution builds on this."""
 
+import functools
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 import torch
 
 from mps_ops.families.gemm import heuristics, kernel_sets, shapes, tiles
-from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH, GemmConfig, MppConfig, ThinConfig
+from mps_ops.families.gemm.configs import GemmConfig, MppConfig
 from mps_ops.families.gemm.heuristics import Choice
 from mps_ops.families.gemm.problem import GemmProblem
-from mps_ops.families.gemm.split_k import max_splits
+from mps_ops.families.gemm.schedules import Schedules
+from mps_ops.families.gemm.work import Operand, work_of
 from mps_ops.families.gemm.workload import GemmWorkload
-from mps_ops.registry.family import BenchmarkShape, Call, Family, KernelSet, Ranking
+from mps_ops.registry.cost import Work
+from mps_ops.registry.family import (
+    BenchmarkShape,
+    Call,
+    Config,
+    Family,
+    KernelSet,
+    OnDemand,
+    Ranking,
+)
 from mps_ops.registry.workload import Workload
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.integers import power_of_two
-
-_MIN_K_PER_SLICE = 256
-_MIN_K_FOR_DEFAULT_SPLIT = 2048  # our guess at where a second launch starts to pay
 
 SomeGemm = TypeVar("SomeGemm", bound=GemmProblem)
 
@@ -33,6 +42,7 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
     benchmark_shapes = shapes.BENCHMARK_SHAPES
     shape_example = "512x768x3072"
     incidental: ClassVar[str] = " plain| fused"
+    untuned_tiles: ClassVar[Container[GemmConfig]] = frozenset(tiles.UNTUNED_TILES)
     split_limit = 32  # as in MLX
 
     def tiles(self, problem: SomeGemm) -> Sequence[GemmConfig]:
@@ -41,62 +51,26 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
     def preferred_tiles(self, problem: SomeGemm, device: Device) -> Iterator[Choice]:
         return heuristics.preferred_tiles(problem, device)
 
-    def splits_by_default(self, problem: SomeGemm) -> bool:
-        return True
+    def work(self, problem: SomeGemm, tile: GemmConfig, device: Device) -> list[Work]:
+        """Describes the launches with K whole. The first is the one that multiplies."""
+        return [work_of(problem, tile, (Operand(problem.a), Operand(problem.b)), device.rates)]
 
     def rank(self, problem: SomeGemm, device: Device) -> Ranking:
         reasons = {
             tile: tile.rejection(problem, device) or tile.mismatch(problem)
             for tile in self.tiles(problem)
         }
-        preferred = [
-            self._with_default_schedule(tile, reason, problem, device)
-            for tile, reason in self.preferred_tiles(problem, device)
-            if not reasons.get(tile)
-        ]
-        legal = (tile for tile, reason in reasons.items() if not reason)
-        others = [config for tile in legal for config in self._schedules(tile, problem, device)]
-        # Every tile comes once before any comes twice, so the next candidate is another kernel.
-        kinds = {type(config) for config, _ in preferred}
-        others.sort(key=lambda config: (config != config.unscheduled(), type(config) not in kinds))
-        configs = list(dict.fromkeys([*(config for config, _ in preferred), *others]))
-        why = preferred[0][1] if preferred else "the first that fits"
-        return Ranking(configs, why, {tile: reason for tile, reason in reasons.items() if reason})
-
-    def _with_default_schedule(
-        self, tile: GemmConfig, reason: str, problem: SomeGemm, device: Device
-    ) -> Choice:
-        """Adds split-K where K is long and the tiles are few."""
-        # No swizzle: MLX has none on simdgroups, and it slowed metalBLAS on MPP.
-        min_depth = (3 if isinstance(tile, MppConfig) else 1) * max(problem.m, problem.n)
-        is_deep = problem.k >= max(min_depth, _MIN_K_FOR_DEFAULT_SPLIT)
-        splits = self._splits_to_fill(tile, problem, device)
-        if splits > 1 and is_deep and self.splits_by_default(problem):
-            return replace(tile, splits=splits), f"{reason}; deep and narrow, so split as in MLX"
-        return tile, reason
-
-    def _schedules(
-        self, tile: GemmConfig, problem: SomeGemm, device: Device
-    ) -> Iterator[GemmConfig]:
-        yield tile
-        full, *parts = (self._splits_to_fill(tile, problem, device, share) for share in (1, 2, 3))
-        yield from (replace(tile, splits=count) for count in (full, full // 2, *parts) if count > 1)
-        if full == 1 and tile.can_swizzle and not problem.gathers and problem.m >= 4 * tile.tile_m:
-            yield replace(tile, swizzle=4)
-
-    def _splits_to_fill(
-        self, tile: GemmConfig, problem: SomeGemm, device: Device, share: int = 1
-    ) -> int:
-        """Returns how many slices fill 1/`share` of each core: a power of two for a whole core."""
-        if not tile.can_split:
-            return 1
-        simdgroups = tile.threads // SIMDGROUP_WIDTH
-        launched = max(simdgroups * tile.tile_count(problem), 1)
-        room = heuristics.SIMDGROUPS_TO_FILL_A_CORE * device.cores // (share * launched)
-        sharing_k = simdgroups if isinstance(tile, ThinConfig) else 1
-        by_depth = problem.k // (_MIN_K_PER_SLICE * sharing_k)
-        splits = max(min(room, by_depth, self.split_limit, max_splits(problem)), 1)
-        return splits if share > 1 else 1 << splits.bit_length() - 1
+        legal = [tile for tile, reason in reasons.items() if not reason]
+        work = functools.partial(self.work, problem, device=device)
+        schedules = Schedules(problem, work, device, self.split_limit)
+        # No peer names a tile for a GPU that is not Apple's.
+        rules = () if device.foreign_rates else self.preferred_tiles(problem, device)
+        untuned = [tile for tile in legal if tile in self.untuned_tiles]
+        choices = (schedules.improved(*rule, untuned) for rule in rules if not reasons.get(rule[0]))
+        first, why = next(choices, (None, "the fastest by estimate"))
+        preferred = itertools.chain([first] if first else [], (config for config, _ in choices))
+        rejections: dict[Config, str] = {tile: reason for tile, reason in reasons.items() if reason}
+        return Ranking(OnDemand(itertools.chain(preferred, schedules.all(legal))), why, rejections)
 
     def bucket(self, problem: SomeGemm) -> str:
         """Rounds M and the batch to a power of two. A model fixes N and K, so they are finer."""

@@ -1,10 +1,9 @@
-"""Guesses the best tiles for a GEMM.
+"""Says which tile other libraries use for a GEMM on each Apple GPU, and when stock may win.
 
-Each rule follows what another library ships or has published, and says which. We have measured none
-of them on an Apple GPU.
+The cost model starts from these tiles. We have measured none of them on an Apple GPU.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from mps_ops.families.gemm import tiles
 from mps_ops.families.gemm.configs import GemmConfig, SimdgroupConfig
@@ -20,9 +19,6 @@ _RIDGE_FLOPS_PER_BYTE = 32
 
 _MIN_FLOPS_FOR_MATRIX_UNITS = 2**26  # fewer take an M5 about as long as ATen's launch does
 _MAX_BASE_CHIP_CORES = 10
-# These two are for one thread of an M1 or M2.
-_MOST_SUMS_WITH_ROOM_LEFT = 32
-_MOST_UNALIGNED_LOADS = 16  # in one step along K
 
 Choice = tuple[GemmConfig, str]  # with its reason
 
@@ -57,30 +53,21 @@ def preferred_tiles(problem: GemmProblem, device: Device) -> Iterator[Choice]:
     if problem.m == 1:
         yield _gemv_tile(problem)
     elif problem.m <= 16:
-        yield _thin_tile(problem, device)
+        yield _thin_tile(problem)
     if device.family >= FAMILY_WITH_MATRIX_UNITS:
-        yield shrunk(_mpp_tile(problem), [tiles.MPP_SHORT, tiles.MPP_SMALL], problem, device)
-    tile, reason = _simdgroup_tile(problem, device)
-    if _would_spill(tile, problem, device):
-        reason = f"{tile} would spill registers"
-        tile = tiles.SQUARE if tile.tile_m == tiles.SQUARE.tile_m else tiles.SMALL
-    smaller = [x for x in (tiles.SMALL, tiles.TINY) if not _would_spill(x, problem, device)]
-    yield shrunk((tile, reason), smaller, problem, device)
+        yield _mpp_tile(problem)
+    yield _simdgroup_tile(problem, device)
 
 
 def _gemv_tile(problem: GemmProblem) -> Choice:
-    if not problem.b.k_contiguous:
-        return tiles.GEMV_ACROSS, "M=1: lanes read whole cache lines along N"
-    if problem.k * problem.dtype.itemsize >= 16 * tiles.GEMV_DEEP.threads * 2:
-        reason = "M=1: four outputs at a time, as in MLX, and K fills four simdgroups"
-        return tiles.GEMV_DEEP, reason
-    return tiles.GEMV_SHALLOW, "M=1: four outputs for each simdgroup, as in MLX"
+    if problem.b.k_contiguous:
+        return tiles.GEMV_DEEP, "M=1: four outputs at a time on four simdgroups, as in MLX"
+    return tiles.GEMV_ACROSS, "M=1: lanes read whole cache lines along N"
 
 
-def _thin_tile(problem: GemmProblem, device: Device) -> Choice:
+def _thin_tile(problem: GemmProblem) -> Choice:
     reason = "M up to 16 is bound by memory; MLX and ggml have such a kernel too"
-    is_tight = device.has_fixed_registers and problem.dtype.itemsize == 2
-    if problem.b.k_contiguous or (is_tight and not problem.b.vectorized):  # a wide one would spill
+    if problem.b.k_contiguous:
         return tiles.THIN_8 if problem.m <= 8 else tiles.THIN_16, reason
     return tiles.THIN_8_WIDE if problem.m <= 8 else tiles.THIN_16_WIDE, reason
 
@@ -108,26 +95,3 @@ def _simdgroup_tile(problem: GemmProblem, device: Device) -> tuple[SimdgroupConf
     if problem.dtype.itemsize == 2:
         return tiles.SQUARE_TWO_SIMDGROUPS, "MLX's tile for 16-bit types on base chips"
     return tiles.SQUARE, "MLX's tile for float32 on base chips"
-
-
-def _would_spill(tile: SimdgroupConfig, problem: GemmProblem, device: Device) -> bool:
-    """An unaligned operand takes an address for each element. tools/registers checks this rule."""
-    if not device.has_fixed_registers:
-        return False
-    sides = (tile.tile_m, problem.a), (tile.tile_n, problem.b)
-    unaligned = tile.tile_k * sum(side for side, layout in sides if not layout.vectorized)
-    if tile.tile_m * tile.tile_n > _MOST_SUMS_WITH_ROOM_LEFT * tile.threads:
-        return bool(unaligned or problem.epilogue.program)
-    return unaligned > _MOST_UNALIGNED_LOADS * tile.threads
-
-
-def shrunk(
-    rule: Choice, smaller_tiles: Sequence[GemmConfig], problem: GemmProblem, device: Device
-) -> Choice:
-    tile, reason = rule
-    for smaller in smaller_tiles:
-        is_smaller = smaller.tile_m <= tile.tile_m and smaller.tile_n <= tile.tile_n
-        if is_smaller and smaller != tile and tile.tile_count(problem) < device.cores:
-            tile = smaller
-            reason = f"shrunk until each of {device.cores} cores has a tile, as in Apple's library"
-    return tile, reason

@@ -1,4 +1,4 @@
-"""Lists GEMM's tiles. The heuristics choose among the named ones; the rest need tuning."""
+"""Lists GEMM's tiles. On an Apple GPU, the rules choose among the named ones."""
 
 from mps_ops.families.gemm.configs import (
     GemmConfig,
@@ -95,3 +95,9 @@ THIN_TILES = (
 )
 
 TILES: tuple[GemmConfig, ...] = (*GEMV_TILES, *THIN_TILES, *SIMDGROUP_TILES, *MPP_TILES)
+UNTUNED_TILES: tuple[GemmConfig, ...] = (
+    *(GEMV_DEEP, GEMV_SHALLOW, GEMV_ACROSS),
+    *(THIN_8, THIN_16, THIN_8_WIDE, THIN_16_WIDE),
+    *(SQUARE, NARROW, SQUARE_TWO_SIMDGROUPS, SHORT_32, SMALL, SHORT_16, TINY),
+    *(MPP_SQUARE, MPP_SHORT, MPP_SMALL),
+)

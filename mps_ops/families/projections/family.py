@@ -1,5 +1,6 @@
 """Ranks the tiles for projections, and lists their kernels for the checks."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,9 +17,11 @@ from mps_ops.families.quantized import tiles
 from mps_ops.families.quantized.family import sample_formats
 from mps_ops.families.quantized.formats import Format
 from mps_ops.families.quantized.tiles import PackedGemvConfig
+from mps_ops.families.quantized.work import gemv_work
+from mps_ops.registry.cost import SETUP, Estimator, Work
 from mps_ops.registry.family import Family, KernelSet, Ranking
 from mps_ops.runtime.device import Device
-from mps_ops.runtime.integers import power_of_two
+from mps_ops.runtime.integers import cdiv, power_of_two
 from mps_ops.runtime.plan import Kernel
 
 # As in the dense GEMV, a lane takes four outputs, and a chunk or two of each weight's row.
@@ -50,6 +53,21 @@ def _variants(dtype: torch.dtype) -> Iterator[Kernel]:
         yield ProjectionKernel(tile, dtype, format, *kind)
 
 
+def _work(problem: ProjectionProblem, device: Device, tile: PackedGemvConfig) -> list[Work]:
+    """A gated pair shares its threadgroups. Each threadgroup applies the norm again."""
+    format, _, activation, norm = problem.projections
+    sizes = problem.m, problem.n, problem.k, problem.dtype.itemsize
+    work = gemv_work(tile, *sizes, format.bits if format else None, device.rates)
+    sides, normed = 2 if activation else 1, tile.tile_m * (norm is not None)
+    return [
+        work._replace(
+            threadgroups=cdiv(work.threadgroups, sides),
+            simdgroups=work.simdgroups * sides,
+            other_instructions=work.other_instructions + SETUP * normed,
+        )
+    ]
+
+
 class ProjectionFamily(Family[ProjectionProblem, PackedGemvConfig]):
     name = "projections"
     sources = ("projections/*.metal",)
@@ -58,16 +76,16 @@ class ProjectionFamily(Family[ProjectionProblem, PackedGemvConfig]):
     self_tests = (KernelSet("projections", _variants, GemmConfig.unsupported_reason),)
 
     def rank(self, problem: ProjectionProblem, device: Device) -> Ranking:
-        if problem.projections.format is None:
-            is_deep = problem.k >= 2 * DENSE_DEEP.step
-            first = replace(
-                DENSE_DEEP if is_deep else DENSE_SHALLOW, tile_m=power_of_two(problem.m)
-            )
-        else:
-            first = tiles.gemv_tile(problem.m, problem.n, problem.k, device)
-        others = (tile for tile in _tiles_for(problem.projections.format) if tile != first)
-        configs = [first, *(tile for tile in others if tile.tile_m == first.tile_m)]
-        return Ranking(configs, "the tile of a lone GEMV", {})
+        format, rows = problem.projections.format, power_of_two(problem.m)
+        estimator = Estimator(functools.partial(_work, problem, device), device)
+        legal = [tile for tile in _tiles_for(format) if tile.tile_m == rows]
+        legal.sort(key=estimator.seconds)
+        if device.foreign_rates:
+            return Ranking(legal, "the fastest by estimate", {})
+        rule = tiles.gemv_tile(rows) if format else replace(DENSE_DEEP, tile_m=rows)
+        rivals = (x for x in legal if (x in tiles.UNTUNED_GEMV_TILES if format else not x.prefetch))
+        first, reason = estimator.improved(rule, "the tile of a lone GEMV", rivals)
+        return Ranking(list(dict.fromkeys([first, *legal])), reason, {})
 
     def bucket(self, problem: ProjectionProblem) -> str:
         return str(replace(problem, m=power_of_two(problem.m)))

@@ -10,12 +10,15 @@ from mps_ops.families.gemm.epilogue import sample_epilogues
 from mps_ops.families.gemm.family import GemmFamily
 from mps_ops.families.gemm.heuristics import Choice
 from mps_ops.families.gemm.problem import OperandLayout
+from mps_ops.families.gemm.work import Operand, work_of
 from mps_ops.families.quantized import shapes, tiles
 from mps_ops.families.quantized.formats import MODES, Format
 from mps_ops.families.quantized.geometry import QuantizedProblem
 from mps_ops.families.quantized.kernels import QuantizedKernel
 from mps_ops.families.quantized.packing import DequantizeKernel, QuantizeKernel
+from mps_ops.families.quantized.work import gemv_work
 from mps_ops.families.quantized.workload import QuantizedWorkload
+from mps_ops.registry.cost import Work
 from mps_ops.registry.family import BenchmarkShape, Call, KernelSet
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.plan import Kernel
@@ -76,6 +79,7 @@ class QuantizedFamily(GemmFamily[QuantizedProblem]):
         KernelSet("dequantize", _dequantizing),
         KernelSet("quantize", _quantizing),
     )
+    untuned_tiles = frozenset(tiles.UNTUNED_TILES)
     benchmark_shapes = shapes.BENCHMARK_SHAPES
     shape_example = shapes.EXAMPLE
 
@@ -85,8 +89,15 @@ class QuantizedFamily(GemmFamily[QuantizedProblem]):
     def preferred_tiles(self, problem: QuantizedProblem, device: Device) -> Iterator[Choice]:
         return tiles.preferred_tiles(problem, device)
 
-    def splits_by_default(self, problem: QuantizedProblem) -> bool:
-        return problem.transposed or problem.m > tiles.THIN_16.tile_m
+    def work(self, problem: QuantizedProblem, tile: GemmConfig, device: Device) -> list[Work]:
+        bits, rates = problem.format.bits, device.rates
+        if isinstance(tile, tiles.PackedGemvConfig):
+            rows = problem.batch * problem.m
+            return [
+                gemv_work(tile, rows, problem.n, problem.k, problem.dtype.itemsize, bits, rates)
+            ]
+        operands = Operand(problem.a.unpacked()), Operand(problem.b, bits=bits)
+        return [work_of(problem, tile, operands, rates)]
 
     def bucket(self, problem: QuantizedProblem) -> str:
         return f"{super().bucket(problem)} {problem.format}"

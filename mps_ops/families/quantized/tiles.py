@@ -1,26 +1,17 @@
-"""Lists the tiles for packed weights, and guesses the best. None is measured on an Apple GPU."""
+"""Lists the tiles for packed weights, and says which the cost model starts from."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 from mps_ops.families.gemm import tiles
 from mps_ops.families.gemm.configs import GemmConfig, MppConfig, SimdgroupConfig, ThinConfig
 from mps_ops.families.gemm.heuristics import (
     FAMILY_WITH_MATRIX_UNITS,
-    SIMDGROUPS_TO_FILL_A_CORE,
     Choice,
-    shrunk,
 )
 from mps_ops.families.gemm.problem import GemmProblem
 from mps_ops.families.quantized.geometry import QuantizedProblem
 from mps_ops.runtime.device import Device
-from mps_ops.runtime.integers import cdiv, power_of_two
-
-Thin = TypeVar("Thin", bound=ThinConfig)
-
-_LEAST_RUN_OF_A_THIN_LANE = 8
 
 
 @dataclass(frozen=True)
@@ -56,30 +47,30 @@ GEMV_SHALLOW = PackedGemvConfig(1, 16, 1, 4, 32)
 GEMV_2 = PackedGemvConfig(2, 16, 4, 4, 16)
 GEMV_4 = PackedGemvConfig(4, 16, 4, 4, 16)
 
-# Each of these lists has ever more simdgroups for the same outputs.
-_GEMV_LADDERS = {
-    1: (
-        GEMV_SHALLOW,
-        GEMV_DEEP,
-        PackedGemvConfig(1, 4, 2, 1, 32),
-        PackedGemvConfig(1, 4, 4, 1, 32),
-    ),
-    2: (GEMV_2, PackedGemvConfig(2, 8, 4, 2, 32)),
-    4: (GEMV_4, PackedGemvConfig(4, 8, 4, 2, 16)),
-}
-_THIN_LADDERS = {
-    8: tuple(ThinConfig(8, 16, simdgroups) for simdgroups in (4, 8, 16)),
-    16: tuple(ThinConfig(16, 16, simdgroups) for simdgroups in (4, 8)),
-}
-THIN_8, THIN_16 = (ladder[0] for ladder in _THIN_LADDERS.values())
+THIN_8, THIN_16 = ThinConfig(8, 16, 4), ThinConfig(16, 16, 4)
 
+# These have more simdgroups for the same outputs, and so fill the cores with no second launch.
+_NARROW_GEMV_TILES = (
+    PackedGemvConfig(1, 4, 2, 1, 32),
+    PackedGemvConfig(1, 4, 4, 1, 32),
+    PackedGemvConfig(2, 8, 4, 2, 32),
+    PackedGemvConfig(4, 8, 4, 2, 16),
+)
+UNTUNED_GEMV_TILES = (GEMV_SHALLOW, GEMV_DEEP, GEMV_2, GEMV_4, *_NARROW_GEMV_TILES)
 GEMV_TILES = (
-    *itertools.chain(*_GEMV_LADDERS.values()),
+    *UNTUNED_GEMV_TILES,
     PackedGemvConfig(1, 8, 2, 2, 32),
     PackedGemvConfig(1, 8, 4, 2, 16),
     PackedGemvConfig(1, 4, 4, 1, 16),
 )
-THIN_TILES = (*itertools.chain(*_THIN_LADDERS.values()), ThinConfig(8, 32, 4))
+_UNTUNED_THIN_TILES = (
+    THIN_8,
+    THIN_16,
+    ThinConfig(8, 16, 8),
+    ThinConfig(8, 16, 16),
+    ThinConfig(16, 16, 8),
+)
+THIN_TILES = (*_UNTUNED_THIN_TILES, ThinConfig(8, 32, 4))
 
 SIMDGROUP_TILES = (
     tiles.NARROW,
@@ -98,40 +89,24 @@ MPP_TILES = (MPP_SQUARE, MPP_SHORT, StagedMppConfig(128, 64, 4))
 
 TILED: tuple[GemmConfig, ...] = (*SIMDGROUP_TILES, *MPP_TILES)  # only these take the transpose
 TILES: tuple[GemmConfig, ...] = (*GEMV_TILES, *THIN_TILES, *TILED)
+UNTUNED_TILES = (*UNTUNED_GEMV_TILES, *_UNTUNED_THIN_TILES, tiles.NARROW, tiles.SMALL, *MPP_TILES)
 
 
 def preferred_tiles(problem: QuantizedProblem, device: Device) -> Iterator[Choice]:
-    if problem.m <= THIN_16.tile_m and not problem.transposed:
-        yield _few_rows_tile(problem, device)
+    if problem.m <= GEMV_4.tile_m and not problem.transposed:
+        reason = "four outputs for each lane, as in MLX; a simdgroup matrix would multiply 8 rows"
+        yield gemv_tile(problem.m), reason
+    elif problem.m <= THIN_16.tile_m and not problem.transposed:
+        tile = THIN_8 if problem.m <= THIN_8.tile_m else THIN_16
+        yield tile, "few rows use each weight, so nothing is staged"
     is_short = problem.m <= tiles.SMALL.tile_m
     if device.family >= FAMILY_WITH_MATRIX_UNITS:
         yield MPP_SHORT if is_short else MPP_SQUARE, "staged for MPP, as in ggml"
     if is_short:
         yield tiles.SMALL, "MLX's tile for packed weights"
     else:
-        rule = tiles.NARROW, "twice the rows of MLX's tile, for each weight that it dequantizes"
-        yield shrunk(rule, [tiles.SMALL], problem, device)
+        yield tiles.NARROW, "twice the rows of MLX's tile, for each weight that it dequantizes"
 
 
-def _few_rows_tile(problem: QuantizedProblem, device: Device) -> Choice:
-    if problem.m <= GEMV_4.tile_m:
-        reason = "four outputs for each lane, as in MLX; a simdgroup matrix would multiply 8 rows"
-        return gemv_tile(problem.m, problem.n, problem.k, device), reason
-    ladder = _THIN_LADDERS[max(power_of_two(problem.m), THIN_8.tile_m)]
-    fitting = [tile for tile in ladder if tile.threads * _LEAST_RUN_OF_A_THIN_LANE <= problem.k]
-    tile = _first_to_fill(fitting or ladder[:1], problem.n, device)
-    return tile, "few rows use each weight, so nothing is staged"
-
-
-def gemv_tile(m: int, n: int, k: int, device: Device) -> PackedGemvConfig:
-    ladder = _GEMV_LADDERS[power_of_two(m)]
-    fitting = [tile for tile in ladder if tile.step <= k] or ladder[:1]
-    # A single simdgroup is only for a K that cannot feed four.
-    return _first_to_fill([x for x in fitting if x != GEMV_SHALLOW] or fitting, n, device)
-
-
-def _first_to_fill(ladder: Sequence[Thin], n: int, device: Device) -> Thin:
-    """A narrower tile fills the cores as split-K would, and needs no second launch."""
-    wanted = SIMDGROUPS_TO_FILL_A_CORE // 2 * device.cores
-    filling = (tile for tile in ladder if cdiv(n, tile.tile_n) * tile.threads // 32 >= wanted)
-    return next(filling, ladder[-1])
+def gemv_tile(rows: int) -> PackedGemvConfig:
+    return next(tile for tile in (GEMV_DEEP, GEMV_2, GEMV_4) if rows <= tile.tile_m)
