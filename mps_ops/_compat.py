@@ -22,8 +22,16 @@ _MOVED = {
 # see those. So we add a tag to the key, and must change it whenever such an operator changes.
 _GRAPH_CACHE_TAG = "+mps_ops-2"
 
-# Format 1 had one digest for all kernels. These later ones are of kernels that are just as fast.
+# Format 1 had one digest for all kernels. These are those of the same kernels, by family.
 _FORMAT_1_DIGESTS = {"6ec22b539688026c": {"gemm": "158cc0648e20996e", "conv": "527ddc2e0dea5b03"}}
+# These kernels have been edited, but have the same tiles and do the same work with each.
+_SUCCESSORS = {
+    "158cc0648e20996e": "465da4f715b08998",  # gemm
+    "527ddc2e0dea5b03": "c0f41183b3903253",  # conv
+    "65d8e8f8a7271394": "7aa98654d0d7187b",  # attention
+    "35b8ebced0c1f082": "cbd27fc6d93cbc2e",  # quantized
+    "e23ba6f402b113d3": "0c1973bedf7b977b",  # projections
+}
 
 
 def _from_format_1(document: Document) -> Document:
@@ -55,4 +63,5 @@ class _Alias(ModuleType):
 
 torch.compiler.config.cache_key_tag += _GRAPH_CACHE_TAG
 measurements.MIGRATIONS[1] = _from_format_1
+measurements.SUCCESSORS.update(_SUCCESSORS)
 sys.modules.update({name: _Alias(name) for name in _MOVED})

@@ -1,7 +1,7 @@
 """Prints the attention tables of benchmarks/README.md: python -m benchmarks.nvidia.attention
 
 Every contender's result is compared with float64 before it is timed. "Ours" is the fastest of
-`registry.candidates`, as the tuner would choose, since the rules are written for Apple's GPUs.
+`registry.candidates`, as the tuner would choose, and "by rule" is the first.
 """
 
 import functools

@@ -56,6 +56,11 @@ def our_candidates(x: Tensor, w: Tensor) -> dict[str, Contender]:
     return {str(config): ours(x, w, config=config) for config in candidates("linear", x, w)}
 
 
+def in_turn(runs: Sequence[Contender]) -> Contender:
+    """Runs the same work on copies of its operands, so that the cache holds none of them."""
+    return lambda: [run() for run in runs][-1]
+
+
 def _returning(out: Tensor, *launches: CudaLaunch) -> Contender:
     def run() -> Tensor:
         for launch in launches:
@@ -76,7 +81,7 @@ def peer(launches: Sequence[peers.PeerLaunch], out: Tensor) -> Contender:
 def mlx(x: Tensor, w: Tensor) -> dict[str, Contender]:
     """Steel in each tile and two orders; its split-K, where that may pay; and its GEMV."""
     (m, k), n = x.shape, len(w)
-    contenders = {}
+    contenders: dict[str, Contender] = {}
 
     def enter(name: str, widen: Callable[[str], str], *launches: peers.PeerLaunch) -> None:
         first, *others = launches

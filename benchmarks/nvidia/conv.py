@@ -66,15 +66,14 @@ def _microseconds(*times: float) -> list[str]:
 
 
 def forward() -> Table:
-    """Microseconds without Winograd, and the share of our GEMM's rate at the same M, N and K"""
-    yield ["model", "convolution", _PEER, "by rule", "best", "GEMM", "share", "best config"]
+    """Microseconds; and without Winograd, the share of our GEMM's rate at the same M, N and K"""
+    yield ["model", "convolution", _PEER, "by rule", "best", "share", "best config"]
     for model, text, shape in _CASES:
         if not shape.is_depthwise:
-            times, gemm = _times(shape), _gemm_time(shape)
-            by_rule = next(time for name, time in times.items() if "winograd" not in name)
-            best = _best(times, lambda name: "winograd" not in name)
-            cells = _microseconds(times[_PEER], by_rule, times[best], gemm)
-            yield [model, text, *cells, f"{gemm / times[best]:.0%}", best]
+            times = _times(shape)
+            cells = _microseconds(times[_PEER], next(iter(times.values())), times[_best(times)])
+            share = _gemm_time(shape) / _implicit_time(times)
+            yield [model, text, *cells, f"{share:.0%}", _best(times)]
 
 
 def _mlx(shape: ConvShape, input: Tensor, weight: Tensor) -> dict[str, Contender]:

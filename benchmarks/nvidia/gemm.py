@@ -1,7 +1,7 @@
 """Prints the GEMM tables of benchmarks/README.md: python -m benchmarks.nvidia.gemm
 
 Every contender's result is compared with float64 before it is timed. "Ours" is the fastest of
-`registry.candidates`, as the tuner would choose, since the rules are written for Apple's GPUs.
+`registry.candidates`, as the tuner would choose, and "by rule" is the first.
 """
 
 import functools
@@ -14,7 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.nvidia import cases, contenders
-from benchmarks.nvidia.contenders import Contender, operands, our_candidates, ours, require_right
+from benchmarks.nvidia.contenders import (
+    Contender,
+    in_turn,
+    operands,
+    our_candidates,
+    ours,
+    require_right,
+)
 from benchmarks.nvidia.rules import race
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import ceiling, time_all
@@ -142,21 +149,17 @@ def ragged() -> Table:
         yield [label, *(f"{ratio:.2f}x" for ratio in ratios)]
 
 
-def _in_turn(calls: list[Contender]) -> Contender:
-    return lambda: [call() for call in calls][-1]
-
-
 def _decode_times(m: int, k: int, n: int, dtype: torch.dtype, orientation: str) -> Times:
     """For one call. Each contender goes through more weights than the cache holds."""
     x, w = operands(m, k, n, dtype)
     w = w if orientation == "NT" else w.T.contiguous().T
     copies = [w.clone() for _ in range(1 + int(_BYTES_PAST_THE_CACHE / w.nbytes))]
-    entrants = {
-        str(config): _in_turn([ours(x, copy, config=config) for copy in copies])
-        for config in candidates("linear", x, w)
-        if isinstance(config, GemmConfig) and config.tile_m <= 16
-    }
-    entrants["cuBLAS"] = _in_turn([functools.partial(F.linear, x, copy) for copy in copies])
+    first, *others = candidates("linear", x, w)
+    entrants = {}
+    for config in first, *(x for x in others if isinstance(x, GemmConfig) and x.tile_m <= 16):
+        plan = ours(x, w, config=config)
+        entrants[str(config)] = in_turn([plan.on_copies({w: copy}) for copy in copies])
+    entrants["cuBLAS"] = in_turn([functools.partial(F.linear, x, copy) for copy in copies])
     times = _race(f"M={m} K={k} N={n} {orientation} {_name(dtype)}", entrants, x, w)
     return {name: time / len(copies) for name, time in times.items()}
 

@@ -6,14 +6,14 @@ cache. "Ours" is the fastest of `registry.candidates`, and each is first compare
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from benchmarks.nvidia import wide_loads
 from benchmarks.nvidia.cases import packed_weight, quantized_arguments
-from benchmarks.nvidia.contenders import Contender, our_candidates, peer, require_right
+from benchmarks.nvidia.contenders import Contender, in_turn, our_candidates, peer, require_right
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import copy_bandwidth, time_all
 from mps_ops.families.gemm.configs import ThinConfig
@@ -40,7 +40,7 @@ def _bytes(weight: PackedWeight) -> int:
     return sum(part.nbytes for part in weight.parts.values())
 
 
-def _ours(operator: str, config: Config, input: Tensor, weight: PackedWeight) -> Contender:
+def _ours(operator: str, config: Config, input: Tensor, weight: PackedWeight) -> CudaPlan:
     return CudaPlan(OPERATORS[operator].plan, *quantized_arguments(input, weight), config=config)
 
 
@@ -51,27 +51,21 @@ def _qmv(is_wide: bool, input: Tensor, weight: PackedWeight) -> Contender:
     return peer([launch._replace(source=source)], out)
 
 
-def _in_turn(runs: Sequence[Contender]) -> Contender:
-    return lambda: [run() for run in runs][0]  # noqa: RUF015  (all must run)
-
-
 @functools.cache
 def _few_rows(layer: str, rows: int, mode: str = "affine", bits: int = 4) -> tuple[Times, int]:
     """Returns the seconds for one weight, the rules' choice first, and that weight's bytes."""
     weight = _weight(layer, mode, bits)
     input = torch.randn(rows, weight.shape[1], device="cuda").half()
-    makers: dict[str, Callable[[Tensor, PackedWeight], Contender]] = {
-        str(config): functools.partial(_ours, "quantized_linear", config)
-        for config in candidates("quantized_linear", *quantized_arguments(input, weight))
-        if isinstance(config, ThinConfig) and rows <= config.tile_m <= 8 * rows
-    }
-    if rows == 1 and mode == "affine":
-        makers |= {f"qmv {wide}": functools.partial(_qmv, wide) for wide in (False, True)}
-    copies = [
-        weight.with_parts(part.clone() for part in weight.parts.values())
-        for _ in range(cdiv(_PAST_THE_CACHE, _bytes(weight)))
-    ]
-    entrants = {name: _in_turn([make(input, w) for w in copies]) for name, make in makers.items()}
+    parts = list(weight.parts.values())
+    copies = [{x: x.clone() for x in parts} for _ in range(cdiv(_PAST_THE_CACHE, _bytes(weight)))]
+    first, *others = candidates("quantized_linear", *quantized_arguments(input, weight))
+    entrants = {}
+    for config in first, *(x for x in others if isinstance(x, ThinConfig) and x.tile_m <= 8 * rows):
+        plan = _ours("quantized_linear", config, input, weight)
+        entrants[str(config)] = in_turn(list(map(plan.on_copies, copies)))
+    for is_wide in (False, True) if rows == 1 and mode == "affine" else ():
+        weights = (weight.with_parts(copy.values()) for copy in copies)
+        entrants[f"qmv {is_wide}"] = in_turn([_qmv(is_wide, input, own) for own in weights])
     require_right(entrants, input.double() @ reference.dequantize(weight, torch.float64).T)
     times = {name: time / len(copies) for name, time in time_all(entrants).items()}
     log[f"{layer} M={rows} {weight.format}"] = times

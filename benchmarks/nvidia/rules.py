@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from benchmarks.nvidia import cases
-from benchmarks.nvidia.contenders import Contender, require_right
+from benchmarks.nvidia.contenders import in_turn, require_right
 from benchmarks.nvidia.tables import Table, Times, log, main
 from benchmarks.nvidia.timing import time_all
 from mps_ops.compiler.trees import leaves
@@ -40,12 +40,8 @@ def race(call: cases.Call, configs: Sequence[Config]) -> Times:
     plans, tensors = checked_plans(call, configs), leaves(Tensor, list(call.arguments))
     count = cdiv(_PAST_THE_CACHE, sum(tensor.nbytes for tensor in tensors)) if call.is_cold else 1
     copies = [{x: x.clone() for x in tensors} for _ in range(min(count, _MOST_COPIES) - 1)]
-
-    def in_turn(plan: CudaPlan) -> Contender:
-        others = [plan.on_copies(copy.__getitem__) for copy in copies]
-        return lambda: [run() for run in (*others, plan)][-1]
-
-    times = time_all({name: in_turn(plan) for name, plan in plans.items()}, 3, seconds=3e-4)
+    entrants = {name: in_turn([*map(plan.on_copies, copies), plan]) for name, plan in plans.items()}
+    times = time_all(entrants, rounds=3, seconds=1e-3)
     return {name: time / (len(copies) + 1) for name, time in times.items()}
 
 

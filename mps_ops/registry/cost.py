@@ -33,8 +33,8 @@ class Work(NamedTuple):
     simdgroups: int  # in each
     registers: float  # of a thread
     threadgroup_bytes: int
-    memory_bytes: float  # that all of it must move
     steps: float  # of a threadgroup's loop
+    memory_bytes: float = 0  # that all of it must move
     # These are for one simdgroup in one step.
     product_cycles: float = 0
     instructions: float = 0
@@ -47,6 +47,9 @@ class Work(NamedTuple):
     other_waits: float = 1
     imbalance: float = 1  # the longest threadgroup over the mean
     step_depth: int = 1  # how far along K a threadgroup gets in a step
+    # Each row of tiles, which has `across` threadgroups, reads the same matrix of `shared_bytes`.
+    shared_bytes: float = 0
+    across: int = 1
 
     def splits_worth_trying(self, device: Device, most: int) -> list[int]:
         """More would only add waves."""
@@ -70,11 +73,16 @@ class Work(NamedTuple):
         alone += _DEPENDENT_ISSUE * setup + self.other_waits * rates.latency_cycles
 
         on_a_core = cdiv(self.threadgroups, device.cores)
-        waves = max(on_a_core / self._resident(device), 1)
+        resident = self._resident(device)
+        waves = max(on_a_core / resident, 1)
         cycles = max(
             math.hypot(on_a_core * busy, waves * alone), self.imbalance * math.hypot(busy, alone)
         )
-        moving = self.memory_bytes / (rates.memory_bandwidth * device.cores)
+        moved = self.memory_bytes
+        if self.shared_bytes > rates.last_cache_bytes * device.cores:
+            readings = self.threadgroups / max(resident * device.cores, self.across)
+            moved = max(moved, readings * self.shared_bytes)
+        moving = moved / (rates.memory_bandwidth * device.cores)
         return rates.launch_seconds + math.hypot(cycles / rates.hertz, moving)
 
     def _resident(self, device: Device) -> int:

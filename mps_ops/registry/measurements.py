@@ -146,9 +146,7 @@ def _parsed(text: bytes) -> Document:
 def _machine_in(entry: Any) -> Machine | None:
     """Returns the machine that an item of `machines` is for, or None if the item is damaged."""
     try:
-        facts = {fact: entry["machine"][fact] for fact in _FACTS}
-        facts["kernels"] = SUCCESSORS.get(facts["kernels"], facts["kernels"])
-        machine = frozenset(facts.items())
+        machine = frozenset((fact, entry["machine"][fact]) for fact in _FACTS)
         return machine if isinstance(entry["results"], dict) else None
     except (KeyError, TypeError):
         return None
@@ -171,6 +169,8 @@ def _results_in(document: Document, file: Path) -> Results:
         if machine is None:
             damaged.append(f"machines[{index}]")
             continue
+        digest = entry["machine"]["kernels"]
+        machine = machine - {("kernels", digest)} | {("kernels", SUCCESSORS.get(digest, digest))}
         for bucket, fields in entry["results"].items():
             if measurement := _measurement_in(fields):
                 results.setdefault(machine, {})[bucket] = measurement

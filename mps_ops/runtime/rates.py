@@ -16,7 +16,8 @@ class Rates(NamedTuple):
 
     hertz: float = 1.28e9
     memory_bandwidth: float = 10e9  # bytes a second
-    launch_seconds: float = 5e-6
+    last_cache_bytes: float = 1e6  # its share of the cache in front of memory
+    launch_seconds: float = 8e-6
     latency_cycles: float = 400  # of a load. For Apple's GPUs it is our guess
     # One scheduler takes these cycles for an 8 x 8 x 8 product.
     product_cycles: BySize = BySize(16, 16)

@@ -21,6 +21,7 @@ CHIPS = {
 H100 = Rates(
     hertz=1.75e9,
     memory_bandwidth=3e12 / 132,
+    last_cache_bytes=50e6 / 132,
     launch_seconds=1.3e-6,
     latency_cycles=650,
     product_cycles=BySize(3.9, 16.4),

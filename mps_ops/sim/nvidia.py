@@ -10,7 +10,7 @@ import functools
 import math
 import multiprocessing
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
 from pathlib import Path
@@ -25,7 +25,7 @@ from mps_ops.registry.family import Config
 from mps_ops.runtime.device import Device, set_device
 from mps_ops.runtime.plan import Kernel, Launch, Planner
 from mps_ops.runtime.planned_call import PlannedCall, blank
-from mps_ops.runtime.rates import BySize
+from mps_ops.runtime.rates import BySize, Rates
 from mps_ops.runtime.runtime_values import Patch
 from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.sim import toolchain
@@ -182,8 +182,7 @@ def this_gpu() -> Device:
     """The GPU gets what an M4 can run, with its own cores and rates."""
     properties, rates = torch.cuda.get_device_properties(), H100
     if _widens_products.get():
-        by_size = {name: x for name, x in rates._asdict().items() if isinstance(x, BySize)}
-        rates = rates._replace(**{name: x._replace(narrow=x.wide) for name, x in by_size.items()})
+        rates = Rates(*(x._replace(narrow=x.wide) if isinstance(x, BySize) else x for x in rates))  # type: ignore[arg-type]
     cores = properties.multi_processor_count
     return Device(properties.name, 9, cores, (15, 0), "", simulated=True, foreign_rates=rates)
 
@@ -197,10 +196,10 @@ class CudaPlan:
         self.plan = self._call.plan
         self._bind_to(self._call.tensors)
 
-    def on_copies(self, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> "CudaPlan":
-        """Returns the same plan on other tensors of the same layouts."""
+    def on_copies(self, copies: Mapping[torch.Tensor, torch.Tensor]) -> "CudaPlan":
+        """Returns the same plan with these tensors replaced by their copies."""
         other = copy.copy(self)
-        other._bind_to(list(map(copy_of, self._call.tensors)))
+        other._bind_to([copies.get(tensor, tensor) for tensor in self._call.tensors])
         return other
 
     def _bind_to(self, tensors: Sequence[torch.Tensor]) -> None:

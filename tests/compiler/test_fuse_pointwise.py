@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion_support import assert_near, check_fused, precise
-from support import each_dtype, exact, fence, fenced
+from support import each_dtype, exact, fence, fenced, needs_simulator
 
 import mps_ops
+from benchmarks.fusion_cases import CASES
 
 SPECIAL = [
     math.nan,
@@ -324,3 +325,24 @@ def test_a_plain_change_of_layout_is_a_tiled_transpose(start, is_tiled):
     assert [launch.kernel.startswith("transpose") for launch in trace.launches] == [is_tiled]
     assert result.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(result.cpu(), x.cpu()[start:])
+
+
+@pytest.mark.parametrize(
+    ("length", "margin", "is_wide"), [(48, 8, True), (44, 8, False), (48, 4, False)]
+)
+def test_16_bit_operands_move_eight_at_a_time_where_all_are_aligned(length, margin, is_wide):
+    x, scale = fenced(5, length, dtype=torch.bfloat16, margin=margin), fenced(length, margin=4)
+    (launch,) = check_fused(lambda x, scale: (x * scale).bfloat16(), x, scale)
+    assert ("v8" in launch.kernel) == is_wide
+
+
+@needs_simulator
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["rotary", "GroupNorm + SiLU in NCHW"])
+def test_a_large_loop_with_many_addresses_takes_32_at_a_time(name, simulate):
+    simulate("M3")
+    shapes = {"rotary": [(3, 7, 251, 128), (251, 128), (251, 128)]}.get(name)
+    shapes = shapes or [(1, 96, 72, 99), (96,), (96,)]
+    operands = (fenced(*shape, dtype=torch.half, margin=0) for shape in shapes)
+    (launch,) = check_fused(CASES[name].function, *operands)
+    assert "x32v8" in launch.kernel

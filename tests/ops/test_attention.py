@@ -1,6 +1,7 @@
 """scaled_dot_product_attention against float64, forward and backward."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,10 @@ from support import (
 )
 
 import mps_ops
+from mps_ops.families.attention.heuristics import DECODING
+from mps_ops.registry import override
+
+SPLIT = replace(DECODING, splits=4)
 
 
 def on_mps(values, dtype=None):
@@ -196,17 +201,19 @@ def test_split_decoding_sums_in_float32_and_repeats_exactly(keys, unchecked):
     query = zeros(1, torch.bfloat16, heads=6)
     key, value = (zeros(keys, torch.bfloat16, heads=2) for _ in range(2))
     value[:, :, -1] = 1024
-    with mps_ops.trace() as trace:
+    with override(SPLIT), mps_ops.trace() as trace:
         first = attend(query, key, value, enable_gqa=True)
+        again = attend(query, key, value, enable_gqa=True)
     assert "split" in str(trace.launches[0].config)
     assert rows_of(first) == [torch.tensor(1024 / keys).bfloat16().item()]
-    assert torch.equal(attend(query, key, value, enable_gqa=True), first)
+    assert torch.equal(again, first)
 
 
 def test_splits_with_sinks_and_lengths_that_leave_some_empty():
     inputs = operands(2, 600, 16, torch.half, heads=(2, 1), batch=2)
     options = {"kv_length": on_mps([3, 577]), "sinks": fenced(2), "is_causal": True}
-    launches = check_attention(*inputs, enable_gqa=True, **options)
+    with override(SPLIT):
+        launches = check_attention(*inputs, enable_gqa=True, **options)
     assert "split" in str(launches[0].config)
 
 

@@ -32,7 +32,8 @@ def constant(rows, columns, code, scales, group_size):
 def test_each_format_in_each_kernel(format, rows):
     columns = 3 * format.row_multiple
     x = fenced(rows, columns, dtype=torch.half, margin=8)
-    assert len(check_product(x, packed(format, 35, columns))) == 1
+    first, *others = check_product(x, packed(format, 35, columns))
+    assert len(others) == (first.config.splits > 1)
 
 
 @each_format

@@ -68,3 +68,17 @@ def test_the_layers_reach_every_kind_of_kernel():
     reached = set(map(type, layers.chosen_kernels(replace(CHIPS["M2 Ultra"], simulated=False))))
     kinds = {type(kernel) for each in KERNEL_SETS for kernel in each.samples()}
     assert kinds <= reached
+
+
+def test_a_loop_that_must_stay_rolled_does():
+    def registers(pragma):
+        text = f"""
+        kernel void probe(device float* x, uint i [[thread_position_in_grid]]) {{
+          float held[8];
+          _Pragma("clang loop unroll({pragma})")
+          for (int j = 0; j < 8; ++j) {{ held[j] = x[i * j]; }}
+          x[i] = held[3] * held[7];
+        }}"""
+        return estimate(Source(text, "probe")).registers
+
+    assert registers("disable") > registers("full")

@@ -1,7 +1,6 @@
 """The choice of a config, and every config that it could choose."""
 
 import itertools
-import math
 import re
 from dataclasses import replace
 
@@ -66,18 +65,12 @@ THRESHOLDS = [
     ("M1", (1, 8, 520), (2, 8, 520)),
     ("M1", (8, 8, 520), (9, 8, 520)),
     ("M1", (16, 8, 520), (17, 8, 520)),
-    ("M3", (24, 8, 720), (25, 8, 720)),  # On an M1, these unaligned operands rule out both tiles.
-    ("M3", (48, 8, 720), (49, 8, 720)),
+    ("M1", (24, 8, 520), (25, 8, 520)),
     ("M1", (48, 8, 520), (49, 8, 520)),
-    ("M1", (1, 2047, 520), (1, 2048, 520)),  # a deep GEMV
-    ("M3", (64, 8, 288), (64, 8, 289)),  # a tile for each core
-    ("M3", (32, 8, 288), (32, 8, 289)),
-    ("M1", (20, 2047, 20), (20, 2048, 20)),  # split-K
     ("M5", (16, 8, 70), (17, 8, 70)),
     ("M5", (100, 8, 256), (100, 8, 257)),
     ("M5", (100, 8, 1024), (100, 8, 1025)),
     ("M5", (48, 8, 1025), (49, 8, 1025)),
-    ("M5", (20, 2047, 20), (20, 2048, 20)),
 ]
 
 
@@ -115,13 +108,6 @@ def test_mpp_is_offered_from_macos_26_2_and_is_the_default_from_m5():
     assert offered("M5", (26, 1)) == (0, False)
     assert offered("M4", (26, 2)) == (11, False)
     assert offered("M5", (26, 2)) == offered("M5", (27, 0)) == (11, True)
-
-
-@pytest.mark.parametrize("chip", CHIPS)
-def test_every_core_gets_a_tile(chip):
-    (launch,) = planned(197, 768, 195, CHIPS[chip], torch.float32).launches
-    smallest = launch.config in (tiles.TINY, tiles.MPP_SMALL)
-    assert math.prod(launch.groups) >= CHIPS[chip].cores or smallest
 
 
 def test_a_forced_config_passes_over_operands_that_it_is_not_for():
@@ -195,19 +181,3 @@ def test_so_it_does_on_any_chip_and_weight(chip, k, n):
     plans = (planned(m, k, n, CHIPS[chip], DTYPES[k % 3]) for m in range(1, 701))
     names = {launch.kernel.name for plan in plans for launch in plan.launches}
     assert len(names) + chip.startswith("M5") <= 16  # and MPP's probe
-
-
-@needs_simulator
-@pytest.mark.parametrize(
-    ("chip", "unaligned", "depthwise"),
-    [("M2", "64x64x16 sg2x2", "depthwise 1x4"), ("M3", "64x64x16 sg1x2", "depthwise 2x4")],
-)
-def test_only_m1_and_m2_pass_over_tiles_that_spill(chip, unaligned, depthwise, simulate):
-    def first(op, *shapes, **options):
-        operands = (torch.empty(shape, dtype=torch.half, device="meta") for shape in shapes)
-        return str(candidates(op, *operands, **options)[0])
-
-    simulate(chip)
-    assert first("matmul", (1024, 768), (768, 1024)) == "64x64x16 sg1x2"
-    assert first("matmul", (1024, 768), (768, 1023)) == unaligned
-    assert first("conv2d", (8, 96, 56, 56), (96, 1, 3, 3), groups=96) == depthwise

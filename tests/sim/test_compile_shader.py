@@ -94,3 +94,18 @@ def test_a_template_with_a_host_name(dtype):
     expected = exact(x).exp() / 4
     torch.mps.compile_shader(HEADER + source.replace("TYPE", METAL_TYPES[dtype])).scale_it(x)
     assert_matches(x, expected)
+
+
+def test_a_packed_vector_is_aligned_only_as_its_elements_are():
+    library = torch.mps.compile_shader(
+        HEADER
+        + """
+        kernel void reverse(device packed_half4* out, device const packed_half4* in,
+                            uint i [[thread_position_in_grid]]) {
+          static_assert(sizeof(packed_float3) == 12 && alignof(packed_float4) == 4, "");
+          out[i] = packed_half4(half4(in[i]).wzyx);
+        }"""
+    )
+    x, out = (fenced(12, dtype=torch.half) for _ in range(2))
+    library.reverse(out, x, threads=3)
+    assert torch.equal(out.cpu(), x.cpu().view(3, 4).flip(1).flatten())

@@ -23,6 +23,7 @@ from mps_ops.tuning.runner import Runner
 FEW_TILES = (
     conv_tiles.COLUMNS_8,
     tiles.SMALL,
+    tiles.TINY,
     conv_tiles.DEFAULT_DEPTHWISE[-1],
     conv_tiles.WINOGRAD,
 )

@@ -11,7 +11,7 @@ from mps_ops.families.conv.kernel import ConvKernel, Macros
 from mps_ops.families.conv.problem import ConvPass, ConvProblem, ConvShape, WindowAxis
 from mps_ops.families.conv.self_test import Sample
 from mps_ops.families.conv.sweeps import PARAMS_FILE, Sweeps, sweeps_of
-from mps_ops.families.gemm.configs import GemmConfig, MppConfig
+from mps_ops.families.gemm.configs import GemmConfig, MppConfig, SimdgroupConfig
 from mps_ops.families.gemm.kernels import tile_macros
 from mps_ops.families.gemm.planner import mpp_probe
 from mps_ops.families.gemm.problem import Epilogue, OperandLayout
@@ -65,6 +65,8 @@ class ImplicitKernel(ConvKernel):
     def self_test(self, generator: torch.Generator) -> SelfTest:
         """Covers whole and ragged tiles, padding, strides, a dilation and two groups."""
         summed = 24 if self.a.vectorized or (self.b.vectorized and self.b.k_contiguous) else 11
+        if isinstance(self.tile, SimdgroupConfig) and self.tile.tile_k > 32:
+            summed += 16 * (summed < 24)  # Nine taps of these reach the main loop.
         is_even = self.epilogue.paired_loads or (self.b.vectorized and not self.b.k_contiguous)
         columns = ragged(self.tile.tile_n, in_vectors=bool(is_even))
         channels, filters = (

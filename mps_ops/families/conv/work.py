@@ -76,8 +76,8 @@ def winograd(problem: ConvProblem, config: WinogradConfig, device: Device) -> li
     def transform(items: int, size: int) -> Work:
         """A thread takes four items, each of which moves `size` bytes."""
         cycles = 4 * SIMDGROUP_WIDTH * size / device.rates.cache_bandwidth
-        moved = items * size
-        return Work(cdiv(items, 512), 4, 64, 0, moved, 1, 0, 2 * SETUP, cache_cycles=cycles)
+        work = Work(cdiv(items, 512), simdgroups=4, registers=64, threadgroup_bytes=0, steps=1)
+        return work._replace(memory_bytes=items * size, instructions=2 * SETUP, cache_cycles=cycles)
 
     return [
         multiply._replace(memory_bytes=multiply.memory_bytes + sums),

@@ -83,8 +83,11 @@ class GemmConfig(Config, ABC):
         return None
 
     def may_replace(self, rule: "GemmConfig") -> bool:
-        """Says whether the cost model may put this in place of a rule's tile on an Apple GPU."""
-        return type(self) is type(rule)
+        """Says whether the cost model may put this in place of a rule's tile on an Apple GPU.
+
+        The peers have measured theirs on a full GPU, so ours may only be smaller.
+        """
+        return type(self) is type(rule) and self.tile_m * self.tile_n <= rule.tile_m * rule.tile_n
 
     def _gather_mismatch(self, problem: GemmProblem, depth: int) -> str | None:
         """Checks the limits of kernels/conv/gather_loader.h."""
@@ -111,6 +114,11 @@ class SimdgroupConfig(GemmConfig):
     @property
     def threads(self) -> int:
         return SIMDGROUP_WIDTH * self.simdgroups_m * self.simdgroups_n
+
+    @property
+    def steps_to_loop(self) -> int:
+        """Returns how many steps along K a self-test needs to go round the main loop."""
+        return 3 if self.prefetch else 2
 
     def threadgroup_bytes(self, problem: GemmProblem) -> int:
         staged = 0
@@ -155,11 +163,6 @@ class MppConfig(_CooperativeConfig):
         if (version := settings.shader_options().metal_version) not in (None, "4.0"):
             return f"needs Metal 4.0, but PYTORCH_MPS_METAL_VERSION is {version}"
         return GemmConfig.unsupported_reason(device)
-
-    def may_replace(self, rule: GemmConfig) -> bool:
-        """The model does not know MPP's insides, and so only shrinks a tile to fill the cores."""
-        is_smaller = self.tile_m <= rule.tile_m and self.tile_n <= rule.tile_n
-        return super().may_replace(rule) and is_smaller
 
     def mismatch(self, problem: GemmProblem) -> str | None:
         if problem.gathers:

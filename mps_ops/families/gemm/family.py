@@ -56,17 +56,17 @@ class GemmFamily(Family[SomeGemm, GemmConfig]):
         return [work_of(problem, tile, (Operand(problem.a), Operand(problem.b)), device.rates)]
 
     def rank(self, problem: SomeGemm, device: Device) -> Ranking:
-        reasons = {
-            tile: tile.rejection(problem, device) or tile.mismatch(problem)
-            for tile in self.tiles(problem)
-        }
+        def why_not(tile: GemmConfig) -> str | None:
+            return tile.rejection(problem, device) or tile.mismatch(problem)
+
+        reasons = {tile: why_not(tile) for tile in self.tiles(problem)}
         legal = [tile for tile, reason in reasons.items() if not reason]
         work = functools.partial(self.work, problem, device=device)
         schedules = Schedules(problem, work, device, self.split_limit)
         # No peer names a tile for a GPU that is not Apple's.
         rules = () if device.foreign_rates else self.preferred_tiles(problem, device)
         untuned = [tile for tile in legal if tile in self.untuned_tiles]
-        choices = (schedules.improved(*rule, untuned) for rule in rules if not reasons.get(rule[0]))
+        choices = (schedules.improved(*rule, untuned) for rule in rules if not why_not(rule[0]))
         first, why = next(choices, (None, "the fastest by estimate"))
         preferred = itertools.chain([first] if first else [], (config for config, _ in choices))
         rejections: dict[Config, str] = {tile: reason for tile, reason in reasons.items() if reason}

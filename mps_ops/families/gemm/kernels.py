@@ -117,4 +117,4 @@ def _depth(tile: GemmConfig) -> int:
         return 8 * tile.threads // (1 if tile.b_k_contiguous else tile.tile_n // 8)
     if isinstance(tile, ThinConfig):
         return 64 * tile.simdgroups
-    return 2 * tile.tile_k if isinstance(tile, SimdgroupConfig) else 32
+    return tile.steps_to_loop * tile.tile_k if isinstance(tile, SimdgroupConfig) else 32

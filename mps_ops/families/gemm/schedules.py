@@ -58,5 +58,6 @@ class Schedules:
             threadgroups=whole.threadgroups * slices,
             steps=whole.steps * cdiv(length, whole.step_depth) / cdiv(problem.k, whole.step_depth),
             memory_bytes=whole.memory_bytes + adding.memory_bytes,
+            shared_bytes=whole.shared_bytes / slices,
         )
         return sliced, adding

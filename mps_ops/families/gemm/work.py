@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 class Loads(NamedTuple):
     """Describes one simdgroup's reading of an operand, in one step."""
 
-    count: float  # for each lane
+    number: float  # for each lane
     instructions: float
     cache_cycles: float
     registers: float  # that hold the values
@@ -59,21 +59,21 @@ def work_of(
 ) -> Work:
     """Describes the launch that multiplies, with K whole."""
     if isinstance(tile, ThinConfig):
-        return _unstaged(problem, tile, operands, rates)
-    if isinstance(tile, SimdgroupConfig):
-        return _staged(problem, tile, operands, rates)
-    # We do not know how MPP works inside. We take it to stage as we do, at its own rate.
-    assert isinstance(tile, MppConfig)
-    shares = tile.simdgroups // 2, 2
-    alike = SimdgroupConfig(tile.tile_m, tile.tile_n, tile.staged_depth, *shares)
-    return _staged(
-        problem, alike, operands, rates._replace(product_cycles=rates.mpp_product_cycles)
-    )
-
-
-def memory_bytes(problem: GemmProblem, bits: int | None = None) -> float:
+        work = _unstaged(problem, tile, operands, rates)
+    elif isinstance(tile, SimdgroupConfig):
+        work = _staged(problem, tile, operands, rates)
+    else:
+        # We do not know how MPP works inside. We take it to stage as we do, at its own rate.
+        assert isinstance(tile, MppConfig)
+        alike = SimdgroupConfig(
+            tile.tile_m, tile.tile_n, tile.staged_depth, tile.simdgroups // 2, 2
+        )
+        own_rates = rates._replace(product_cycles=rates.mpp_product_cycles)
+        work = _staged(problem, alike, operands, own_rates)
     m, n, k, itemsize = problem.m, problem.n, problem.k, problem.dtype.itemsize
-    return problem.batch * (m * (k + n) * itemsize + k * n * (bits / 8 if bits else itemsize))
+    of_b = k * n * (operands[1].bits or 8 * itemsize) / 8
+    moved = problem.batch * (m * (k + n) * itemsize + of_b)
+    return work._replace(memory_bytes=moved, shared_bytes=of_b, across=cdiv(n, tile.tile_n))
 
 
 def _staged(
@@ -88,7 +88,7 @@ def _staged(
     )
     # A single gathered element has three coordinates. Any other load has an offset.
     places = sum(
-        loads.count * (3 if operand.is_gathered and not operand.layout.in_chunks else 1)
+        loads.number * (3 if operand.is_gathered and not operand.layout.in_chunks else 1)
         for operand, loads in zip(operands, (a, b), strict=True)
     )
     held = (a.registers + b.registers) * (1.5 if tile.prefetch else 0.7)
@@ -100,7 +100,6 @@ def _staged(
         simdgroups,
         registers=32 + sums * for_a_sum + held + 1.2 * places,
         threadgroup_bytes=tile.threadgroup_bytes(problem),
-        memory_bytes=memory_bytes(problem, operands[1].bits),
         steps=cdiv(problem.k, tile.tile_k),
         product_cycles=sums * tile.tile_k / 8 * rates.product_cycles.of(itemsize),
         instructions=fragments * rates.fragment_instructions.of(itemsize)
@@ -137,13 +136,12 @@ def _unstaged(
     a = loads_of(rows, tile.tile_m, depth, itemsize, rates)
     b = loads_of(weight, tile.tile_n, depth, itemsize, rates)
     held = a.registers + b.registers
-    offsets = sum(x.count for x, own in ((a, rows), (b, weight)) if not own.layout.in_chunks)
+    offsets = sum(x.number for x, own in ((a, rows), (b, weight)) if not own.layout.in_chunks)
     return Work(
         tile.tile_count(problem),
         tile.simdgroups,
         registers=26 + 1.1 * held + 0.5 * offsets + sums * rates.sum_registers.of(itemsize),
         threadgroup_bytes=tile.threadgroup_bytes(problem),
-        memory_bytes=memory_bytes(problem, weight.bits),
         steps=cdiv(problem.k, depth * tile.simdgroups),
         product_cycles=products * rates.product_cycles.of(itemsize),
         instructions=arithmetic + a.instructions + b.instructions,

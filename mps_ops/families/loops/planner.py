@@ -90,7 +90,9 @@ def _items_for(loop: Loop, device: Device) -> int:
         return 8 if math.prod(loop.sizes[: loop.depth]) <= 8 * _MAX_LANES else 16
     if (loop.walk, loop.depth, loop.streams) == (ROWS, 1, 1) and not device.has_fixed_registers:
         return 32  # This also halves each element's share of the cross-lane reductions.
-    return next((items for items in (16, 8) if items * loop.streams <= _HELD_VALUES), VEC4)
+    # A thread that sums columns also keeps a place for each piece of each operand.
+    streams = loop.streams * (2 if loop.walk == COLUMNS and device.has_fixed_registers else 1)
+    return next((items for items in (16, 8) if items * streams <= _HELD_VALUES), VEC4)
 
 
 def _moves_in_vectors(loop: Loop, binding: Binding, vector: int) -> bool:

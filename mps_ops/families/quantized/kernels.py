@@ -92,4 +92,6 @@ def _depth(tile: GemmConfig) -> int:
         return tile.step
     if isinstance(tile, ThinConfig):
         return 4 * RUN * tile.simdgroups
-    return 2 * tile.tile_k if isinstance(tile, SimdgroupConfig) else StagedMppConfig.staged_depth
+    if isinstance(tile, SimdgroupConfig):
+        return tile.steps_to_loop * tile.tile_k
+    return StagedMppConfig.staged_depth

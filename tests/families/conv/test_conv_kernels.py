@@ -216,12 +216,12 @@ def test_the_reference_convolutions_copy_nothing_and_keep_to_the_scratch_limits(
         limit = WINOGRAD_SCRATCH_LIMIT if "winograd" in kernels else SCRATCH_LIMIT
         assert sum(each.nbytes for each in plan.allocations[1:]) <= limit
         if role is ConvPass.FORWARD and "winograd" not in kernels:
-            assert len(plan.launches) == 1
+            assert len(plan.launches) == 1 + (plan.launches[0].config.splits > 1)
 
 
 def test_a_new_image_size_compiles_few_kernels():
     plans = (planned_conv(f"1x64x{side}x{side},o64,k3,p1", CHIPS["M1"]) for side in range(1, 200))
-    assert len({plan.launches[0].kernel for plan in plans}) <= 3
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 5
 
 
 def test_a_config_for_one_kind_passes_over_the_others():

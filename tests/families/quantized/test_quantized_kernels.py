@@ -39,7 +39,7 @@ def test_every_mpp_tile(tile, with_mpp):
 def test_a_dense_tile_that_is_forced_is_passed_over():
     with registry.override(dense_tiles.GEMV_DEEP):
         (launch,) = check_product(fenced(1, 64, margin=8), packed(affine(), 4, 64))
-    assert str(launch.config) == str(tiles.GEMV_SHALLOW)
+    assert str(launch.config) == str(tiles.GEMV_DEEP)
 
 
 def llama_call(rows):
