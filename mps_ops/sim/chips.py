@@ -37,6 +37,7 @@ H100 = Rates(
     core_simdgroups=64,
     core_threadgroup_bytes=220 * 1024,
 )
+H200 = H100._replace(memory_bandwidth=4.2e12 / 132, last_cache_bytes=60e6 / 132)
 
 
 def metal_version(device: Device) -> int:

@@ -29,7 +29,7 @@ from mps_ops.runtime.rates import BySize, Rates
 from mps_ops.runtime.runtime_values import Patch
 from mps_ops.runtime.tensor_meta import TensorMeta
 from mps_ops.sim import toolchain
-from mps_ops.sim.chips import H100
+from mps_ops.sim.chips import H100, H200
 from mps_ops.sim.language.program import Program
 from mps_ops.sim.language.tokens import MetalError
 from mps_ops.sim.language.translation import translate
@@ -180,7 +180,8 @@ def workers() -> ProcessPoolExecutor:
 
 def this_gpu() -> Device:
     """The GPU gets what an M4 can run, with its own cores and rates."""
-    properties, rates = torch.cuda.get_device_properties(), H100
+    properties = torch.cuda.get_device_properties()
+    rates = H200 if "H200" in properties.name else H100
     if _widens_products.get():
         rates = Rates(*(x._replace(narrow=x.wide) if isinstance(x, BySize) else x for x in rates))  # type: ignore[arg-type]
     cores = properties.multi_processor_count
