@@ -137,8 +137,8 @@ def many_rows() -> Table:
             ours = {str(config): _ours(operator, config, input, weight) for config in configs}
             firsts = {name: lambda run=run: run()[:_CHECKED_ROWS] for name, run in ours.items()}
             require_right(dict(firsts), input[:_CHECKED_ROWS].double() @ dense.double().T)
-            times = log[f"{layer} {operator}"] = time_all(ours, rounds=3)
-            theirs = log[f"{layer} {operator} dense"] = time_all(our_candidates(input, dense), 3)
+            times = log[f"{layer} {operator}"] = time_all(ours)
+            theirs = log[f"{layer} {operator} dense"] = time_all(our_candidates(input, dense))
             shares = (f"{pick(theirs) / pick(times):.0%}" for pick in (_best, _by_rule))
             cells += [f"{2 * 2048 * dense.numel() / _best(times) / 1e12:.0f}", ", ".join(shares)]
         yield [layer, *cells]

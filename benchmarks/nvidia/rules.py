@@ -41,7 +41,7 @@ def race(call: cases.Call, configs: Sequence[Config]) -> Times:
     count = cdiv(_PAST_THE_CACHE, sum(tensor.nbytes for tensor in tensors)) if call.is_cold else 1
     copies = [{x: x.clone() for x in tensors} for _ in range(min(count, _MOST_COPIES) - 1)]
     entrants = {name: in_turn([*map(plan.on_copies, copies), plan]) for name, plan in plans.items()}
-    times = time_all(entrants, rounds=3, seconds=1e-3)
+    times = time_all(entrants)
     return {name: time / (len(copies) + 1) for name, time in times.items()}
 
 

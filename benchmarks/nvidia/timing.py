@@ -17,7 +17,7 @@ Work = Callable[[], object]
 
 
 def time_all(
-    contenders: Mapping[Key, Work], rounds: int = 5, seconds: float = 2e-3
+    contenders: Mapping[Key, Work], rounds: int = 3, seconds: float = 1e-3
 ) -> dict[Key, float]:
     """The median seconds a call. They take turns, each as a graph, which leaves out the host."""
     graphs = {}

@@ -51,7 +51,7 @@ def loss() -> tables.Table:
         with retargeted("cuda", CudaGroups()), torch.cuda.stream(capture_stream()):
             (grads, peak), (_, other_peak) = map(_with_peak, steps.values())
             error = max(map(error_of, grads, expected))
-            times = time_all(steps, rounds=3)
+            times = time_all(steps)
         assert error < 2**-7, f"the gradients are off by {error}"
         figures = f"{1e3 * times['fused']:.1f}", f"{times['fused'] / times['unfused']:.2f}x"
         sizes = (f"{size / 1e6:.0f}" for size in (peak, other_peak))
