@@ -20,7 +20,7 @@ from mps_ops.registry.family import Config
 from mps_ops.runtime.integers import cdiv
 from mps_ops.sim.nvidia import CudaPlan
 
-_SEED = 20261230
+_SEED = 20261231
 _DRAWN = 30
 _PAST_THE_CACHE = 120_000_000  # bytes
 _MOST_COPIES = 32

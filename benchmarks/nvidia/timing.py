@@ -23,13 +23,9 @@ def time_all(
     graphs = {}
     for key, work in contenders.items():
         work()
-        repeats = max(1, min(100, round(seconds / _seconds(work))))
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(capture_stream()):
-            graph.capture_begin()
-            for _ in range(repeats):
-                work()
-            graph.capture_end()
+        once = _seconds(_graph(work, 1).replay)  # or a slow host would get too few repeats
+        repeats = max(1, min(100, round(seconds / once)))
+        graph = _graph(work, repeats)
         graph.replay()
         graphs[key] = graph, repeats
     samples = [
@@ -37,6 +33,16 @@ def time_all(
         for _ in range(rounds)
     ]
     return {key: statistics.median(sample[key] for sample in samples) for key in contenders}
+
+
+def _graph(work: Work, repeats: int) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(capture_stream()):
+        graph.capture_begin()
+        for _ in range(repeats):
+            work()
+        graph.capture_end()
+    return graph
 
 
 @functools.cache

@@ -11,7 +11,9 @@ from mps_ops.runtime.device import Device
 from mps_ops.runtime.integers import cdiv
 
 _SCORES = 10  # instructions for each fragment of scores, or of sums to rescale
-_WAITS_UNSTAGED = 3.5  # Registers hold too few of a step's loads at once.
+# Registers hold too few of a step's loads at once, so it waits for memory more than once.
+_WAITS_UNSTAGED, _WAITS_UNSTAGED_BACKWARD = 3.5, 2
+_WAITS_OF_A_STAGED_LOAD = 0.1
 _WAITS_OF_THE_MERGE = 11
 _LEAST_STEPS_IN_A_SPLIT = 2  # see kernels/attention/forward.metal
 
@@ -31,8 +33,10 @@ def work_of(problem: AttentionProblem, device: Device, config: AttentionConfig) 
     read_bytes = down * columns * 64 * itemsize
     loads = (step_bytes if config.staged else read_bytes) / (SIMDGROUP_WIDTH * VECTOR_BYTES)
     arriving_cycles = read_bytes / rates.on_core_bandwidth
+    waits = _WAITS_UNSTAGED if is_forward else _WAITS_UNSTAGED_BACKWARD
     if config.staged:
         arriving_cycles = step_bytes / rates.staging_bandwidth
+        waits = 1 if config.prefetch else 1 + _WAITS_OF_A_STAGED_LOAD * loads
     registers = 50 + config.resident_registers(variant) + 5 * down * across + 25 * (not is_forward)
     registers += across * summed * (rates.sum_registers.of(itemsize) - 2)
     registers += config.staging_registers(variant) * (1.2 if config.prefetch else 0.7)
@@ -49,7 +53,7 @@ def work_of(problem: AttentionProblem, device: Device, config: AttentionConfig) 
         + (_SCORES * scores + LOAD * loads),
         on_core_cycles=read_bytes / rates.on_core_bandwidth + arriving_cycles,
         cache_cycles=step_bytes / rates.cache_bandwidth,
-        waits=1 if config.staged else _WAITS_UNSTAGED,
+        waits=waits,
         prefetch=config.prefetch,
         other_instructions=_SCORES * across * columns,
         imbalance=1.8 if problem.is_causal and config.splits == 1 else 1,

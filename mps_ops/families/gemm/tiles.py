@@ -40,7 +40,6 @@ SIMDGROUP_TILES = (
     SimdgroupConfig(32, 32, 32, 2, 2, prefetch=True),
     SimdgroupConfig(16, 32, 64, 2, 2, prefetch=True),
     SimdgroupConfig(64, 64, 16, 2, 2, prefetch=True),
-    SimdgroupConfig(96, 64, 16, 2, 2, prefetch=True),
     SimdgroupConfig(96, 96, 16, 2, 2),
     SimdgroupConfig(128, 64, 32, 2, 2),
     SimdgroupConfig(32, 32, 64, 2, 2, prefetch=True),

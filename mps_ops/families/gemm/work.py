@@ -95,6 +95,8 @@ def _staged(
     held += (down + across) * itemsize * 0.75 * tile.prefetch  # Its fragments are live with those.
     for_a_sum = rates.sum_registers.of(itemsize) + bool(problem.epilogue.program)
     staged_bytes = (tile.tile_m + tile.tile_n) * tile.tile_k * itemsize / simdgroups
+    # Packed 16-bit lanes are joined as they arrive, so nothing else runs during their wait.
+    is_joined = itemsize == 2 and any(operand.layout.packed for operand in operands)
     return Work(
         tile.tile_count(problem),
         simdgroups,
@@ -107,7 +109,7 @@ def _staged(
         on_core_cycles=fragments * 64 * itemsize / rates.on_core_bandwidth
         + staged_bytes / rates.staging_bandwidth,
         cache_cycles=a.cache_cycles + b.cache_cycles,
-        prefetch=tile.prefetch,
+        prefetch=tile.prefetch and not is_joined,
         other_instructions=STORE * sums + LOAD * places * operands[0].is_gathered,
         step_depth=tile.tile_k,
     )

@@ -74,7 +74,9 @@ def _share_for(loop: Loop, binding: Binding, device: Device) -> tuple[int, int]:
     """Returns the elements of a thread, and of each of its pieces."""
     items = _items_for(loop, device)
     is_narrow = max(binding.buffers, key=lambda buffer: buffer.numel).dtype.itemsize == 2
-    suits = is_narrow and loop.walk != COLUMNS and items >= 2 * VEC8
+    # Eights slowed softmax's gradient on an NVIDIA GPU, and gained little for other such rows.
+    joins_rows = loop.walk == ROWS and loop.depth == 1 and loop.streams > 1
+    suits = is_narrow and loop.walk != COLUMNS and not joins_rows and items >= 2 * VEC8
     if not (suits and _moves_in_vectors(loop, binding, VEC8)):
         return items, VEC4
     # Eight 16-bit elements fill one load. Four such pieces then share a row's address arithmetic.
