@@ -1,6 +1,7 @@
 """Times the rules' choice against every other candidate: python -m benchmarks.nvidia.rules
 
-The cost model was fitted to draws with other seeds. Every result is compared with float64.
+Change the seed after any change to the cost model, so that it meets new shapes.
+Every result is compared with float64.
 """
 
 import itertools

@@ -94,17 +94,17 @@ class Work(NamedTuple):
         return max(min(simdgroups // self.simdgroups, by_memory), 1)
 
 
-def summing(results: int, slices: float, device: Device, width: int = 1) -> Work:
-    """Describes a pass in which each thread adds up the float32 slices of `width` results."""
+def summing(results: int, slices: float, device: Device) -> Work:
+    """Describes a pass in which each thread adds up the float32 slices of one result."""
     return Work(
-        cdiv(results, width * _THREADS_OF_A_PASS),
+        cdiv(results, _THREADS_OF_A_PASS),
         _THREADS_OF_A_PASS // 32,
         registers=32,
         threadgroup_bytes=0,
         memory_bytes=4 * results * slices,
         steps=slices / 4,  # Four loads go together.
         instructions=LOAD,
-        cache_cycles=4 * 128 * width / device.rates.cache_bandwidth,
+        cache_cycles=4 * 128 / device.rates.cache_bandwidth,
         waits=0.2,
     )
 

@@ -6,7 +6,7 @@ from mps_ops.families.attention.configs import AttentionConfig
 from mps_ops.families.attention.problem import AttentionProblem, Pass
 from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH
 from mps_ops.families.gemm.problem import VECTOR_BYTES
-from mps_ops.registry.cost import LOAD, Work, summing
+from mps_ops.registry.cost import LOAD, Work
 from mps_ops.runtime.device import Device
 from mps_ops.runtime.integers import cdiv
 
@@ -14,7 +14,9 @@ _SCORES = 10  # instructions for each fragment of scores, or of sums to rescale
 # Registers hold too few of a step's loads at once, so it waits for memory more than once.
 _WAITS_UNSTAGED, _WAITS_UNSTAGED_BACKWARD = 3.5, 2
 _WAITS_OF_A_STAGED_LOAD = 0.1
-_WAITS_OF_THE_MERGE = 11
+_WAITS_OF_THE_MERGE = 8
+_MERGED_SPLIT = 8  # instructions
+_SIMDGROUPS_OF_THE_MERGE = 4
 _LEAST_STEPS_IN_A_SPLIT = 2  # see kernels/attention/forward.metal
 
 
@@ -58,10 +60,24 @@ def work_of(problem: AttentionProblem, device: Device, config: AttentionConfig) 
         other_instructions=_SCORES * across * columns,
         imbalance=1.8 if problem.is_causal and config.splits == 1 else 1,
     )
-    if config.splits == 1:
-        return [work]
-    merge = summing(heads * rows * variant.value_size, config.splits, device, width=4)
-    return [work, merge._replace(other_waits=_WAITS_OF_THE_MERGE)]
+    return [work] if config.splits == 1 else [work, _merging(problem, config.splits)]
+
+
+def _merging(problem: AttentionProblem, splits: int) -> Work:
+    """A simdgroup takes 32 columns of a row, and 32 splits a step however few there are."""
+    rows = problem.batch * problem.key_heads * problem.queries * problem.group
+    columns = problem.variant.value_size
+    return Work(
+        cdiv(rows * cdiv(columns, SIMDGROUP_WIDTH), _SIMDGROUPS_OF_THE_MERGE),
+        _SIMDGROUPS_OF_THE_MERGE,
+        registers=48,
+        threadgroup_bytes=0,
+        memory_bytes=4 * rows * columns * splits,
+        steps=cdiv(splits, SIMDGROUP_WIDTH),
+        instructions=SIMDGROUP_WIDTH * _MERGED_SPLIT,
+        waits=2,
+        other_waits=_WAITS_OF_THE_MERGE,
+    )
 
 
 def _steps(problem: AttentionProblem, config: AttentionConfig) -> int:
