@@ -138,7 +138,7 @@ class Estimator(Generic[SomeConfig]):
         self, rule: SomeConfig, reason: str, rivals: Iterable[SomeConfig]
     ) -> tuple[SomeConfig, str]:
         """Keeps the rule's config, unless it would spill or a rival is clearly faster."""
-        ordered = sorted(rivals, key=self.seconds)
+        ordered = sorted([rule, *rivals], key=self.seconds)
         best = next((config for config in ordered if not self.spills(config)), ordered[0])
         if self.spills(rule) and not self.spills(best):
             return best, f"{rule} ({reason}) would spill registers"
