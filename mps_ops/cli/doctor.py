@@ -90,7 +90,7 @@ def _check_families(device: Device) -> list[dict[str, Any]]:
 
 def _print_rows(rows: dict[str, str]) -> None:
     for name, value in rows.items():
-        print(f"{name:<21}{value}", flush=True)
+        print(f"{name:<21} {value}", flush=True)
 
 
 def _print_families(families: list[dict[str, Any]]) -> None:

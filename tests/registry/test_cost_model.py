@@ -14,7 +14,7 @@ from mps_ops.families.gemm.problem import Epilogue, GemmProblem, OperandLayout
 from mps_ops.registry.cost import Work
 from mps_ops.registry.family import OnDemand, family_of
 from mps_ops.registry.selection import read_problem
-from mps_ops.sim.chips import CHIPS, H100
+from mps_ops.sim.chips import CHIPS, H100, H200
 
 ALIGNED = OperandLayout(True, True)
 
@@ -99,6 +99,13 @@ def test_only_m1_and_m2_pass_over_a_tile_that_spills():
 def test_another_makers_gpu_gets_its_own_tiles():
     device = replace(CHIPS["M4"], cores=132, foreign_rates=H100)
     assert ranking(problem(2048, 4096, 4096), device).configs[0] not in tiles.UNTUNED_TILES
+
+
+def test_a_short_prefill_is_not_split_for_a_merge_that_costs_more():
+    device = replace(CHIPS["M4"], cores=132, foreign_rates=H200)
+    query, key = (torch.empty(1, n, 395, 128, dtype=torch.half, device="meta") for n in (16, 2))
+    own = read_problem("_attention", query, key, key, None, None, None, True, *[None] * 3, True)
+    assert ranking(own, device).configs[0].splits == 1
 
 
 @pytest.mark.parametrize("sizes", [(0, 5, 7), (5, 0, 7), (5, 7, 0), (1, 1, 1), (1, 2**30, 1)])
