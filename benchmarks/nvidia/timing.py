@@ -15,16 +15,16 @@ from mps_ops.sim.nvidia import CudaLaunch, this_gpu
 Key = TypeVar("Key")
 Work = Callable[[], object]
 
+_SECONDS_OF_A_ROUND = 1e-3  # for each contender
 
-def time_all(
-    contenders: Mapping[Key, Work], rounds: int = 3, seconds: float = 1e-3
-) -> dict[Key, float]:
+
+def time_all(contenders: Mapping[Key, Work], rounds: int = 3) -> dict[Key, float]:
     """The median seconds a call. They take turns, each as a graph, which leaves out the host."""
     graphs = {}
     for key, work in contenders.items():
         work()
         once = _seconds(_graph(work, 1).replay)  # or a slow host would get too few repeats
-        repeats = max(1, min(100, round(seconds / once)))
+        repeats = max(1, min(100, round(_SECONDS_OF_A_ROUND / once)))
         graph = _graph(work, repeats)
         graph.replay()
         graphs[key] = graph, repeats

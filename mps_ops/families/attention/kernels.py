@@ -22,7 +22,7 @@ from mps_ops.runtime.self_tests import compare
 from mps_ops.runtime.tensor_meta import TensorMeta
 
 _MERGE = "attention/merge.metal"
-_MERGE_THREADS = 128
+MERGE_THREADS = 128
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class MergeKernel(Kernel):
     @property
     def source(self) -> str:
         result = METAL_TYPES[self.dtype]
-        return assemble(_MERGE, KERNEL_NAME=self.name, RESULT=result, THREADS=_MERGE_THREADS)
+        return assemble(_MERGE, KERNEL_NAME=self.name, RESULT=result, THREADS=MERGE_THREADS)
 
     def launch(
         self, plan: Plan, parts: Sequence[TensorMeta], results: Sequence[TensorMeta]
@@ -162,8 +162,8 @@ class MergeKernel(Kernel):
             pieces=parameters.divisor(pieces),
             rows=strided_axes(rows, results[0].strides[:-1]),
         )
-        groups = cdiv(32 * pieces * math.prod(rows), _MERGE_THREADS), 1, 1
-        plan.launch(self, [*parts, *results], packed, groups=groups, group_size=_MERGE_THREADS)
+        groups = cdiv(32 * pieces * math.prod(rows), MERGE_THREADS), 1, 1
+        plan.launch(self, [*parts, *results], packed, groups=groups, group_size=MERGE_THREADS)
 
     def self_test(self, generator: torch.Generator) -> SelfTest:
         parts, terms = (torch.randn(35, 3, size, generator=generator) for size in (37, 2))

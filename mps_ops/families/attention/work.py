@@ -3,6 +3,7 @@
 import math
 
 from mps_ops.families.attention.configs import AttentionConfig
+from mps_ops.families.attention.kernels import MERGE_THREADS
 from mps_ops.families.attention.problem import AttentionProblem, Pass
 from mps_ops.families.gemm.configs import SIMDGROUP_WIDTH
 from mps_ops.families.gemm.problem import VECTOR_BYTES
@@ -16,7 +17,6 @@ _WAITS_UNSTAGED, _WAITS_UNSTAGED_BACKWARD = 3.5, 2
 _WAITS_OF_A_STAGED_LOAD = 0.1
 _WAITS_OF_THE_MERGE = 8
 _MERGED_SPLIT = 8  # instructions
-_SIMDGROUPS_OF_THE_MERGE = 4
 _LEAST_STEPS_IN_A_SPLIT = 2  # see kernels/attention/forward.metal
 
 
@@ -60,16 +60,17 @@ def work_of(problem: AttentionProblem, device: Device, config: AttentionConfig) 
         other_instructions=_SCORES * across * columns,
         imbalance=1.8 if problem.is_causal and config.splits == 1 else 1,
     )
-    return [work] if config.splits == 1 else [work, _merging(problem, config.splits)]
+    if config.splits == 1:
+        return [work]
+    return [work, _merging(heads * rows, variant.value_size, config.splits)]
 
 
-def _merging(problem: AttentionProblem, splits: int) -> Work:
+def _merging(rows: int, columns: int, splits: int) -> Work:
     """A simdgroup takes 32 columns of a row, and 32 splits a step however few there are."""
-    rows = problem.batch * problem.key_heads * problem.queries * problem.group
-    columns = problem.variant.value_size
+    simdgroups = MERGE_THREADS // SIMDGROUP_WIDTH
     return Work(
-        cdiv(rows * cdiv(columns, SIMDGROUP_WIDTH), _SIMDGROUPS_OF_THE_MERGE),
-        _SIMDGROUPS_OF_THE_MERGE,
+        cdiv(rows * cdiv(columns, SIMDGROUP_WIDTH), simdgroups),
+        simdgroups,
         registers=48,
         threadgroup_bytes=0,
         memory_bytes=4 * rows * columns * splits,
